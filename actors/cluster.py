@@ -1,0 +1,116 @@
+"""All that the engine needs from Ray, behind one narrow interface.
+
+Only a client's sender thread calls `Cluster`. Any thread may wait on a `Reply`, since waiting changes nothing.
+"""
+
+import atexit
+import pickle
+import time
+from typing import Any
+
+import ray
+
+from eagre.actors import private_ray
+from eagre.actors.device import DeviceActor, DeviceOptions, first_line
+from eagre.actors.scheduler import SchedulerActor
+from eagre.actors.scheduler_state import DeviceStarted, Event
+from eagre.devices.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
+
+SLICE_SECONDS = 0.1  # Ray notices Ctrl-C late, so no single wait lasts longer
+
+
+class Reply:
+    """The future result of a call."""
+
+    def __init__(self, cluster: "Cluster", ref: Any) -> None:
+        self._cluster = cluster
+        self.ref = ref
+
+    def get(self, timeout: float = SLICE_SECONDS) -> Any:
+        """The result. Raises `TimeoutError` if it is not there yet, `UnavailableError` if it never will be."""
+        try:
+            result = self._cluster.guarded(ray.get, self.ref, timeout=min(timeout, SLICE_SECONDS))
+        except ray.exceptions.RayTaskError:
+            raise
+        except ray.exceptions.GetTimeoutError:
+            raise TimeoutError from None
+        except ray.exceptions.RayError as error:
+            raise UnavailableError(first_line(error)) from None
+        return pickle.loads(result) if type(result) is bytes else result
+
+    def done(self, timeout: float = 0) -> bool:
+        """Whether the call has ended, in any way. It fetches nothing."""
+        ready, _ = self._cluster.guarded(ray.wait, [self.ref], timeout=timeout, fetch_local=False)
+        return bool(ready)
+
+
+class Cluster:
+    """The actors of one context."""
+
+    def __init__(self, session: object) -> None:
+        self._session = session
+        self._closed: str | None = None
+        self._waits: list[None] = []  # one item per thread that is inside Ray
+        self._devices: dict[str, Any] = {}
+        self._here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            ray.get_runtime_context().get_node_id(), soft=False
+        )
+        self._scheduler = SchedulerActor.options(scheduling_strategy=self._here).remote()
+
+    def check(self) -> None:
+        """Raises unless Ray may be called. After Ray has stopped, any call would start a stock one."""
+        if self._closed is None and private_ray.session() is not self._session:
+            self._closed = "Ray was shut down while this context was in use"
+        if self._closed is not None:
+            raise FailedPreconditionError(self._closed)
+
+    def guarded(self, wait: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._waits.append(None)
+            self.check()
+            return wait(*args, **kwargs)
+        finally:
+            self._waits.pop()
+
+    def tell(self, event: Event) -> Reply:
+        """Sends an event to the scheduler."""
+        return Reply(self, self._scheduler.handle.remote(event))
+
+    def scheduler_pid(self) -> Reply:
+        return Reply(self, self._scheduler.pid.remote())
+
+    def start_device(self, name: str, epoch: int, options: DeviceOptions) -> None:
+        if name in self._devices:
+            ray.kill(self._devices[name])  # an unreachable one may yet be running
+        device = DeviceActor.options(scheduling_strategy=self._here).remote(options, self._scheduler)
+        self._devices[name] = device
+        self.tell(DeviceStarted(name, epoch, device))
+
+    def call(self, device: str, method: str, *args: Any) -> Reply:
+        return Reply(self, getattr(self._devices[device], method).remote(*args))
+
+    def put(self, array: Any) -> Any:
+        try:
+            return ray.put(array)
+        except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
+            raise ResourceExhaustedError(f"Ray's object store has no room: {first_line(error)}") from None
+
+    def close(self, reason: str) -> None:
+        """Stops the actors, and returns once no other thread is inside Ray on their account."""
+        running = self._closed is None and private_ray.session() is self._session
+        self._closed = self._closed or reason
+        if running:
+            for actor in (*self._devices.values(), self._scheduler):
+                ray.kill(actor)
+        deadline = time.monotonic() + 20 * SLICE_SECONDS
+        while self._waits and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def abandon(self, reason: str) -> None:
+        """In a forked child: Ray belongs to the parent, and must not be touched, even at exit."""
+        self._closed = reason
+        atexit.unregister(ray.shutdown)
+
+
+def is_object_ref(candidate: object) -> bool:
+    return isinstance(candidate, ray.ObjectRef)

@@ -1,0 +1,41 @@
+"""One client's root failures that nobody has read."""
+
+from eagre.devices.failures import Failure
+
+CAPACITY = 10_000
+
+
+class Ledger:
+    """Reports and reads may arrive in either order, and more than once."""
+
+    def __init__(self) -> None:
+        self._unread: dict[int, Failure] = {}
+        self._read: dict[int, None] = {}  # the most recent, in order
+        self._cleared_below = 0
+        self._overflow = 0  # unread failures that were only counted
+
+    def __len__(self) -> int:
+        return len(self._unread) + self._overflow
+
+    def report(self, failure: Failure) -> None:
+        if failure.id in self._read or failure.id in self._unread or failure.id < self._cleared_below:
+            return
+        if len(self._unread) < CAPACITY:
+            self._unread[failure.id] = failure
+        else:
+            self._overflow += 1
+
+    def mark_read(self, id: int) -> None:
+        self._unread.pop(id, None)
+        self._read[id] = None
+        if len(self._read) > CAPACITY:
+            del self._read[next(iter(self._read))]
+
+    def earliest(self) -> Failure | None:
+        return self._unread[min(self._unread)] if self._unread else None
+
+    def clear(self, below: int) -> None:
+        """Forgets the failures of ops with lower ids, also those not yet reported."""
+        self._cleared_below = max(self._cleared_below, below)
+        self._unread = {id: failure for id, failure in self._unread.items() if id >= below}
+        self._overflow = 0

@@ -1,0 +1,96 @@
+"""The registry of devices, and the rules that choose one for an op."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from eagre.devices.kernels import kernel_table
+from eagre.devices.names import DEVICE_TYPES, LOCAL_CPU, LOCAL_JOB, DeviceName
+
+_NAMES_SHOWN = 16
+
+
+class Question(NamedTuple):
+    """All that placement depends on. It holds no shape, so one answer serves many ops."""
+
+    op: str
+    dtypes: frozenset[str]
+    soft: bool
+    pinned: DeviceName | None = None  # by `device=` or a copy
+    scope: DeviceName | None = None
+    inputs_on: DeviceName | None = None  # where most bytes are, of the inputs placed on purpose
+    host_data: bool = False
+
+
+class Placement(NamedTuple):
+    device: DeviceName | None  # None if the op cannot be placed
+    reason: str
+
+
+class Registry:
+    """Devices by job and task, each task's in order of preference."""
+
+    def __init__(self, devices: Iterable[DeviceName] = ()) -> None:
+        self._jobs: dict[str | None, dict[int | None, list[DeviceName]]] = {}
+        for device in sorted(devices, key=lambda d: (d.job, d.task, d.type != "GPU", d.number)):
+            self._jobs.setdefault(device.job, {}).setdefault(device.task, []).append(device)
+        self._kernels = {device_type: kernel_table(device_type) for device_type in DEVICE_TYPES}
+
+    def place(self, question: Question) -> Placement:
+        if question.pinned is not None:
+            return self._place_named(question, question.pinned, "asked for by name", soft=False)
+        if question.scope is not None:
+            return self._place_named(question, question.scope, f"in the scope {question.scope}", question.soft)
+        if question.inputs_on is not None:
+            return self._place_named(question, question.inputs_on, "beside most of its inputs' bytes", question.soft)
+        if question.host_data:
+            return self._place_named(question, LOCAL_CPU, "host data without a scope", soft=False)
+        return self._place_named(question, DeviceName(), "the first local device with the kernel", soft=False)
+
+    def _place_named(self, question: Question, name: DeviceName, reason: str, soft: bool) -> Placement:
+        matches = self._matches(name)
+        for device in matches:
+            if self._has_kernel(device, question):
+                return Placement(device, reason)
+        local = name.job in (None, LOCAL_JOB)
+        problem = self._no_kernel(question, matches) if matches else f"unknown device {name}"
+        if soft and (matches or (local and not name.task and not name.replica)):
+            task = (matches[0] if matches else LOCAL_CPU)._replace(number=None)
+            for device in self._fallbacks(task, name.type):
+                if self._has_kernel(device, question):
+                    return Placement(device, f"{reason}, by soft placement: {problem}")
+        if not matches:
+            problem += f"; the devices are {_listed(self._devices())}"
+        return Placement(None, problem)
+
+    def _matches(self, name: DeviceName) -> list[DeviceName]:
+        """The devices that fit a name, on the lowest task that has any."""
+        tasks = self._jobs.get(name.job or LOCAL_JOB, {})
+        for devices in tasks.values() if name.task is None else [tasks.get(name.task, [])]:
+            if found := [device for device in devices if name.within(device) == device]:
+                return found
+        return []
+
+    def _fallbacks(self, task: DeviceName, device_type: str | None) -> Iterator[DeviceName]:
+        for fallback_type in (device_type, "CPU"):
+            yield from self._matches(task._replace(type=fallback_type))[:1]
+
+    def _has_kernel(self, device: DeviceName, question: Question) -> bool:
+        accepted = self._kernels[str(device.type)].get(question.op)
+        return accepted is not None and question.dtypes <= accepted
+
+    def _no_kernel(self, question: Question, devices: list[DeviceName]) -> str:
+        kernels = "; ".join(
+            f"{device_type} for {', '.join(sorted(table[question.op]))}"
+            for device_type, table in self._kernels.items()
+            if question.op in table and any(device.type == device_type for device in self._devices())
+        )
+        wanted = f" for {', '.join(sorted(question.dtypes))}" if question.dtypes else ""
+        return f"no kernel{wanted} on {_listed(devices)}; the kernels are: {kernels or 'none'}"
+
+    def _devices(self) -> Iterator[DeviceName]:
+        return (device for tasks in self._jobs.values() for devices in tasks.values() for device in devices)
+
+
+def _listed(devices: Iterable[DeviceName]) -> str:
+    names = [str(device) for device, _ in zip(devices, range(_NAMES_SHOWN + 1), strict=False)]
+    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")

@@ -1,0 +1,192 @@
+"""Starts or joins Ray as a good guest: no outside traffic, no noise, and the process left as it was."""
+
+import faulthandler
+import logging
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from eagre.devices.errors import UnavailableError
+
+# Ray's own processes inherit these. They apply to a private Ray alone, never to a user's cluster.
+QUIET_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working directory
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it aborts the process after a handled SIGTERM
+}
+_QUIET_CONSTANTS = {
+    "ENABLE_RAY_CLUSTER": False,
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
+}
+_START_SECONDS = 180
+
+_lock = threading.Lock()
+_jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+_keeper: threading.Thread | None = None
+_own_session: object | None = None
+
+
+def session() -> object | None:
+    """An object that identifies this process's connection to Ray; `None` without one."""
+    worker = sys.modules.get("ray._private.worker")
+    return worker.global_worker.node if worker and worker.global_worker.connected else None
+
+
+def is_serializing() -> bool:
+    """Whether Ray's serializer, and not plain pickle, is at work on this thread."""
+    worker = sys.modules.get("ray._private.worker")
+    return bool(worker and session() and worker.global_worker.get_serialization_context().is_in_band_serialization())
+
+
+def connect(address: str | None) -> object:
+    """Uses the running Ray, else joins `address` or `RAY_ADDRESS`, else starts a private one."""
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    _refuse_ray_client(address)
+    _on_keeper(lambda: _connect(address))
+    return session()
+
+
+def disconnect() -> None:
+    """Ends the connection, and the private Ray with it, if eagre made it."""
+    if _own_session is not None and _own_session is session():
+        _on_keeper(lambda: sys.modules["ray"].shutdown(wait_for_processes=True))
+
+
+def _refuse_ray_client(address: str) -> None:
+    client = sys.modules.get("ray.util.client")
+    if "://" in address or (client is not None and client.ray.is_connected()):
+        raise UnavailableError(
+            "eagre does not run through Ray Client (ray://), whose calls are too slow for eager ops. "
+            "Run the program on the cluster instead: `ray job submit -- python program.py`"
+        )
+
+
+def _on_keeper(job: Callable[[], None]) -> None:
+    """Runs a job on a thread that never ends: Ray's daemons die with the thread that started them.
+
+    Off the main thread, Ray also leaves signal handlers alone, and Ctrl-C cannot stop it halfway.
+    """
+    global _keeper
+    outcome: SimpleQueue[BaseException | None] = SimpleQueue()
+
+    def report() -> None:
+        try:
+            job()
+            outcome.put(None)
+        except BaseException as error:
+            outcome.put(error)
+
+    def serve() -> None:
+        while True:
+            _jobs.get()()
+
+    with _lock:
+        if _keeper is None or not _keeper.is_alive():
+            _keeper = threading.Thread(target=serve, name="eagre-ray-keeper", daemon=True)
+            _keeper.start()
+    _jobs.put(report)
+    try:
+        error = outcome.get(timeout=_START_SECONDS)
+    except Empty:
+        raise UnavailableError(f"Ray did not answer within {_START_SECONDS} s") from None
+    if error is not None:
+        raise error
+
+
+def _connect(address: str) -> None:
+    global _own_session
+    if session() is not None:
+        return
+    with _process_restored():
+        import ray
+
+        if address == "local":
+            with quiet_start():
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+        else:
+            try:
+                ray.init(address, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError) as error:
+                raise UnavailableError(f"cannot join the Ray cluster at {address!r}: {error}") from error
+    _own_session = session()
+
+
+@contextmanager
+def quiet_start() -> Iterator[None]:
+    """While it lasts, Ray nodes start on loopback and without the API server.
+
+    That server asks the cloud metadata addresses who it is, whatever the dashboard and usage settings.
+    """
+    from ray._private import node, ray_constants
+
+    _ensure_token()
+    with ExitStack() as stack:
+        stack.enter_context(_environment(QUIET_ENVIRONMENT))
+        for name, value in _QUIET_CONSTANTS.items():
+            stack.enter_context(_replaced(ray_constants, name, value))
+        stack.enter_context(_replaced(node.Node, "start_api_server", lambda *args, **kwargs: None))
+        stack.enter_context(_replaced(node.Node, "start_monitor", lambda *args, **kwargs: None))  # autoscaler
+        yield
+
+
+def _ensure_token() -> None:
+    """Makes the token that keeps other local users out, as Ray would, but without announcing it."""
+    if "RAY_AUTH_TOKEN" not in os.environ and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        with suppress(OSError):  # it exists, or Ray will say why it cannot
+            path = Path.home() / ".ray" / "auth_token"
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+                file.write(secrets.token_hex(32))
+
+
+@contextmanager
+def _process_restored() -> Iterator[None]:
+    """Undoes what importing and starting Ray does to the interpreter."""
+    excepthook, traced_faults = sys.excepthook, faulthandler.is_enabled()
+    before = {name: value for name, value in os.environ.items() if _is_rays(name)}
+    try:
+        yield
+    finally:
+        sys.excepthook = excepthook
+        logging.getLogger("ray").setLevel(logging.WARNING)  # it was ERROR only for a silent start
+        if not traced_faults:
+            faulthandler.disable()
+        for name in [name for name in os.environ if _is_rays(name) and name not in before]:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _is_rays(variable: str) -> bool:
+    return variable.startswith("RAY_") or variable == "PYTHONBREAKPOINT"
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)  # fails loudly if Ray has renamed it
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

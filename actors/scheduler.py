@@ -1,0 +1,33 @@
+"""The scheduler actor: a thin shell that carries out the state machine's commands."""
+
+import os
+from typing import Any
+
+import ray
+
+from eagre.actors.scheduler_state import Answer, CancelWork, Event, SchedulerState
+
+_CANCEL_SECONDS = 10
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._state = SchedulerState()
+
+    def handle(self, event: Event) -> Any:
+        answer, calls = None, []
+        for command in self._state.handle(event):
+            match command:
+                case Answer(value):
+                    answer = value
+                case CancelWork(device, client, below):
+                    calls.append(device.cancel.remote(client, below))
+        if calls:  # once `cancel()` returns, no device starts another of those ops
+            ray.wait(calls, num_returns=len(calls), timeout=_CANCEL_SECONDS)
+        return answer
+
+    def pid(self) -> int:
+        return os.getpid()
+
+
+SchedulerActor: Any = ray.remote(num_cpus=0, enable_task_events=False)(Scheduler)  # type: ignore[call-overload]

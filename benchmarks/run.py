@@ -1,0 +1,158 @@
+"""Measures eagre beside its peers. Usage: python benchmarks/run.py [NAME ...]"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from timing import Result, medians
+
+import eagre as eg
+
+
+def small_ops() -> Iterator[Result]:
+    import jax.numpy as jnp
+
+    count = 20_000
+
+    def chain(one: Any) -> None:
+        x = one
+        for _ in range(count):
+            x = x + one
+        assert np.asarray(x)[0] == count + 1
+
+    ones = [xp.ones(16, dtype="float32") for xp in (eg, jnp, np)]
+    ours, jax, numpy = medians(*(lambda one=one: chain(one) for one in ones), rounds=11, per=count)
+    yield Result("20,000 chained adds of 16 floats, per op", ours, "JAX eager", jax, 0.3)
+    yield Result("", ours, "NumPy", numpy, None)
+
+
+def round_trip() -> Iterator[Result]:
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Bare:
+        def call(self) -> None:
+            pass
+
+    one = eg.ones(16)
+    bare = Bare.remote()
+
+    def ours() -> None:
+        for _ in range(50):
+            assert (one + one).numpy()[0] == 2
+
+    def theirs() -> None:
+        for _ in range(50):
+            ray.get(bare.call.remote())
+
+    mine, peer = medians(ours, theirs, rounds=60, per=50)
+    ray.kill(bare)
+    yield Result("one small op and its read", mine, "bare actor call", peer, 1.25)
+
+
+def matmul() -> Iterator[Result]:
+    host = np.random.default_rng(0).random((2048, 2048), np.float32)
+    x = eg.asarray(host) * 1
+    np.testing.assert_allclose((x @ x).numpy(), host @ host, rtol=1e-5)
+    ours, numpy = medians(lambda: (x @ x).wait(), lambda: host @ host, rounds=21, rest=0.3)
+    yield Result("matmul, 2048 x 2048 float32", ours, "NumPy", numpy, 1.05)
+
+
+def gelu(xp: Any, x: Any, y: Any) -> Any:
+    return 0.5 * x * (1.0 + xp.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+
+
+def polynomial(xp: Any, x: Any, y: Any) -> Any:
+    return 3.0 * x * x + 2.0 * x * y - 0.5 * y * y + x - y + 1.0
+
+
+def large_ops() -> Iterator[Result]:
+    hosts = np.random.default_rng(0).standard_normal((2, 16 << 20), np.float32)
+    tensors = [eg.asarray(host) * 1 for host in hosts]
+    for formula in (gelu, polynomial):
+        np.testing.assert_array_equal(formula(eg, *tensors).numpy(), formula(np, *hosts))
+        ours, numpy = medians(lambda f=formula: f(eg, *tensors).wait(), lambda f=formula: f(np, *hosts), rounds=15)
+        yield Result(f"{formula.__name__} on 64 MB, op by op", ours, "NumPy", numpy, 0.4)
+
+
+def transfer() -> Iterator[Result]:
+    host = np.arange(64 << 20, dtype=np.float32)
+    computed = eg.asarray(host) * 1  # in the device's own memory, so that a read must really move it
+    np.testing.assert_array_equal(computed.numpy(), host)
+    up, down, copy = medians(lambda: eg.asarray(host).wait(), computed.numpy, host.copy, rounds=15, rest=0.3)
+    yield Result("upload 256 MB", up, "a copy", copy, 1.5)
+    yield Result("read 256 MB", down, "a copy", copy, 1.5)
+
+
+_STOCK_RAY = """
+import ray
+ray.init()
+ray.get(ray.remote(type("Bare", (), {"call": lambda self: 1})).remote().call.remote())
+"""
+
+
+def _seconds(program: str, **environment: str) -> float:
+    timed = f"import time\nstart = time.perf_counter()\n{program}\nprint(time.perf_counter() - start)"
+    command, variables = [sys.executable, "-c", timed], os.environ | environment
+    return float(
+        subprocess.run(command, env=variables, capture_output=True, check=True, timeout=120).stdout.split()[-1]
+    )
+
+
+def start() -> Iterator[Result]:
+    import tempfile
+
+    eg.shutdown()
+    with tempfile.TemporaryDirectory() as home:
+        # With this file Ray asks no cloud who it is; with these variables it stays on loopback.
+        with open(os.path.join(home, "ray_bootstrap_config.yaml"), "w") as file:
+            file.write("{}")
+        quiet = {"HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        first = "import eagre as eg\nassert (eg.ones(3) + 1).tolist() == [2, 2, 2]"
+        starts = [(_seconds(first), _seconds(_STOCK_RAY, **quiet)) for _ in range(3)]
+    ours, ray = map(statistics.median, zip(*starts, strict=True))
+    yield Result("from import to the first result", ours, "stock Ray, one call", ray, 1.0)
+    imports = [(_seconds("import eagre"), _seconds("import numpy")) for _ in range(15)]
+    ours, numpy = map(statistics.median, zip(*imports, strict=True))
+    yield Result("import eagre", ours, "import numpy", numpy, 2.0)
+
+
+def endurance() -> Iterator[Result]:
+    import psutil
+
+    one = eg.ones(16, dtype=eg.float64)
+    x, times, sizes = one, [], []
+    for _ in range(10):
+        begin = time.perf_counter()
+        for _ in range(1_000_000):
+            x = x + one
+        x.wait()
+        times.append(time.perf_counter() - begin)
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        sizes.append({process.pid: process.memory_info().rss / 1e6 for process in family})
+    assert x.numpy()[0] == 10_000_001
+    yield Result("the last of 10 million ops, per op", times[-1] / 1e6, "the second million", times[1] / 1e6, 1.1)
+    growth = max(size - sizes[1].get(pid, size) for pid, size in sizes[-1].items())
+    yield Result("most that a process grew in between", growth, "allowed", 50, 1.0, "MB")
+
+
+BENCHMARKS = {f.__name__: f for f in (small_ops, round_trip, matmul, large_ops, transfer, endurance, start)}
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(BENCHMARKS)}")
+    print(f"{'work':<44}{'eagre':>10}  {'peer':<20}{'':>10}{'ratio':>9}")
+    for name in names or BENCHMARKS:
+        eg.init()
+        for result in BENCHMARKS[name]():
+            print(result, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,42 @@
+"""Times eagre and a peer in turns, so that both meet the same noise."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Result(NamedTuple):
+    work: str
+    ours: float
+    peer: str
+    theirs: float
+    goal: float | None  # the greatest ratio that meets it
+    unit: str = "s"
+
+    def __str__(self) -> str:
+        ratio = self.ours / self.theirs
+        verdict = "" if self.goal is None else f"goal {self.goal:g}: {'met' if ratio <= self.goal else 'MISSED'}"
+        ours, theirs = self._shown(self.ours), self._shown(self.theirs)
+        return f"{self.work:<44}{ours:>10}  {self.peer:<20}{theirs:>10}{ratio:>8.2f}x  {verdict}"
+
+    def _shown(self, amount: float) -> str:
+        if self.unit != "s" or amount >= 1:
+            return f"{amount:.3g} {self.unit}"
+        return f"{amount * 1e3:.3g} ms" if amount >= 1e-3 else f"{amount * 1e6:.3g} us"
+
+
+def medians(*contenders: Callable[[], object], rounds: int, per: int = 1, rest: float = 0.0) -> list[float]:
+    """Each contender's median time, after two rounds of warming up.
+
+    `rest` lets one contender's spinning threads and frees end before the next starts.
+    """
+    times: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds + 2):
+        for contender, samples in zip(contenders, times, strict=True):
+            time.sleep(rest)
+            start = time.perf_counter()
+            result = contender()
+            samples.append((time.perf_counter() - start) / per)
+            del result
+    return [statistics.median(samples[2:]) for samples in times]

@@ -1,0 +1,168 @@
+"""Runs one client's batches on a device, in order. A failed op's outputs hold the failure."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from eagre.devices import errors
+from eagre.devices.failures import Diagnosis, Failure, diagnose
+from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Role, Step
+from eagre.devices.kernels import KernelSet
+from eagre.devices.liveness import last_uses
+from eagre.devices.memory import LARGE, Memory
+from eagre.devices.prepared import Prepared, PreparedSteps
+from eagre.devices.specs import Spec, spec_of
+from eagre.devices.store import Store
+
+# Waits for the value of a `receive` op, by output id, for as long as the callback returns false.
+Receive = Callable[[int, Callable[[], bool]], Any]
+
+
+def cancelled() -> errors.CancelledError:
+    return errors.CancelledError("cancelled by eg.cancel() before it ran")
+
+
+class Executor:
+    def __init__(self, client: str, kernels: KernelSet, memory: Memory, loss: Failure | None = None) -> None:
+        """`loss` stands for every value that died with an earlier epoch of this device."""
+        self.client = client
+        self.store = Store(memory)
+        self.cancel_below = 0  # ops with lower ids are cancelled; another thread sets it
+        self.failures: list[Failure] = []  # root causes that the scheduler has not acknowledged
+        self._kernels = kernels
+        self._prepared = PreparedSteps(kernels)
+        self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
+        self._entries: Sequence[Entry] = ()
+        self._dying: dict[int, list[int]] | None = None
+
+    def value(self, id: int) -> Any:
+        return self.store.values.get(id, self._loss)
+
+    def run(self, entries: Sequence[Entry], receive: Receive) -> None:
+        self._entries, self._dying = entries, None
+        memory, values, buffers = self.store.memory, self.store.values, self.store.buffers
+        steps = self._prepared
+        entry: Any
+        with np.errstate(all="ignore"):
+            for entry in entries:
+                if type(entry) is int:
+                    if entry in buffers or entry not in values:
+                        self.store.free(entry)
+                    else:
+                        memory.current -= values.pop(entry).nbytes
+                    continue
+                prepared = steps[entry[STEP]]
+                quick, id = prepared.quick, entry[OUTPUT]
+                current = memory.current + prepared.nbytes
+                # A new peak takes the careful path, which also checks the limit.
+                if quick is not None and current <= memory.peak and id >= self.cancel_below:
+                    try:
+                        values[id] = quick(values, entry)
+                        memory.current = current
+                        continue
+                    except Exception:  # the careful path finds out why
+                        pass
+                self._run_carefully(prepared, entry, receive)
+        self._entries, self._dying = (), None
+
+    def _run_carefully(self, prepared: Prepared, record: Record, receive: Receive) -> None:
+        step, first = prepared.step, record[OUTPUT]
+        sources = prepared.input_ids(record)
+        dying = self._dying_inputs(first) if prepared.nbytes >= LARGE else ()
+        operands = [
+            self.value(operand) if role is Role.VALUE else operand
+            for role, operand in zip(step.roles, record[OPERANDS:], strict=True)
+        ]
+        ids = range(first, first + len(step.outputs))
+        try:
+            results = self._compute(prepared, first, operands, dying, receive)
+            for id, result in zip(ids, results, strict=True):
+                self.store.put(id, result, sources)
+                sources.append(id)
+        except Exception as error:
+            failure = self._fail(step, first, operands, diagnose(error))
+            for id in ids:
+                self.store.free(id)
+                self.store.put(id, failure)
+        for id in dying:
+            self.store.free(id)
+
+    def _compute(
+        self, prepared: Prepared, id: int, operands: list[Any], dying: Sequence[int], receive: Receive
+    ) -> Sequence[Any]:
+        step, kernel = prepared.step, prepared.kernel
+        if kernel.handles_failures:
+            return kernel.run(self._kernels.xp, *operands, **step.attrs)
+        if (failure := self._obstacle(prepared, id, operands)) is not None:
+            return [failure] * len(step.outputs)
+        if step.op == RECEIVE:
+            results = receive(id, lambda: id < self.cancel_below)
+            if type(results) is Failure:
+                return [results]
+        else:
+            results = self._call(prepared, operands, dying)
+        if not isinstance(results, list | tuple):
+            results = [results]
+        return [_checked(self._kernels.xp.asarray(r), spec) for r, spec in zip(results, step.outputs, strict=True)]
+
+    def _obstacle(self, prepared: Prepared, id: int, operands: list[Any]) -> Failure | None:
+        """The failure that keeps an op from running: an input's, a cancellation, or its own refusal."""
+        step = prepared.step
+        if failed := [operand for operand in operands if type(operand) is Failure]:
+            return min(failed, key=lambda failure: failure.precedence)
+        if step.refusal is not None:
+            return self._fail(step, id, [], step.refusal)
+        if id < self.cancel_below and prepared.kernel.cancellable:
+            return self._fail(step, id, [], diagnose(cancelled()))
+        return None
+
+    def _call(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
+        step, kernel = prepared.step, prepared.kernel
+        attrs = step.attrs
+        if step.late:
+            operands, late = operands[: -len(step.late)], operands[-len(step.late) :]
+            attrs = attrs | {name: _as_attribute(v) for name, v in zip(step.late, late, strict=True)}
+        if kernel.writes_out and prepared.nbytes >= LARGE and not step.outputs[0].dtype.hasobject:
+            attrs = attrs | {"out": self._output_buffer(prepared, operands, dying)}
+        elif not kernel.may_view:
+            self.store.memory.require(prepared.nbytes)
+        return kernel.run(self._kernels.xp, *operands, **attrs)
+
+    def _output_buffer(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
+        """A dying input that the kernel may overwrite, else a buffer from the pool."""
+        spec = prepared.step.outputs[0]
+        for id in dying:
+            if self.store.can_overwrite(id, spec):
+                value = self.store.values[id]
+                if any(value is operand for operand in operands[: prepared.kernel.overwrites]):
+                    return value
+        self.store.memory.require(prepared.nbytes)
+        return self.store.memory.allocate(spec)
+
+    def _dying_inputs(self, id: int) -> Sequence[int]:
+        if self._dying is None:  # only batches with a large op pay for the scan
+            self._dying = last_uses(self._entries, lambda r: self._prepared[r[STEP]].input_ids(r))
+        return self._dying.get(id, ())
+
+    def _fail(self, step: Step, id: int, operands: list[Any], diagnosis: Diagnosis) -> Failure:
+        error_type, message, cause_type, stack = diagnosis
+        failure = Failure(self.client, id, error_type, message, step.op, step.device, step.site, cause_type, stack)
+        if inputs := [str(spec_of(operand)) for operand in operands if hasattr(operand, "dtype")]:
+            failure = replace(failure, message=f"{message}; inputs: {', '.join(inputs)}")
+        if error_type is not errors.CancelledError:  # the user asked for it, so it needs no report
+            self.failures.append(failure)
+        return failure
+
+
+def _as_attribute(value: Any) -> Any:
+    if value.dtype.kind not in "iu" or value.ndim > 1:
+        raise ValueError(f"a shape or axis must be an integer scalar or vector, not {spec_of(value)}")
+    return tuple(value.tolist()) if value.ndim else int(value)
+
+
+def _checked(result: Any, predicted: Spec) -> Any:
+    if not predicted.admits(Spec(result.dtype, result.shape)):
+        raise ValueError(f"the result is {spec_of(result)}, but {predicted} was declared")
+    return result

@@ -1,0 +1,111 @@
+"""Elementwise kernels. Most are one ufunc, and need only a row in `UFUNCS`."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.dtypes import (
+    BOOL,
+    INTEGER,
+    NUMBER,
+    REAL,
+    STRING,
+    DType,
+    DTypeOrWeak,
+    bool_,
+    promote,
+    type_of,
+    weak_override,
+)
+from eagre.devices.kernels.registry import KERNELS, Array, Kernel, Module, kernel
+
+# Op names by the dtypes they accept. NumPy has each ufunc under the same name.
+_FAMILIES = {
+    NUMBER | STRING: "add equal not_equal",
+    REAL | STRING: "greater greater_equal less less_equal",
+    NUMBER: """abs acos acosh asin asinh atan atanh conj cos cosh divide exp expm1 isfinite isinf isnan log
+        log10 log1p log2 logical_and logical_not logical_or logical_xor multiply negative positive pow
+        reciprocal sign sin sinh sqrt square subtract tan tanh""",
+    REAL: "atan2 ceil copysign floor floor_divide hypot logaddexp maximum minimum nextafter remainder signbit trunc",
+    BOOL | INTEGER: "bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor",
+}
+UFUNCS = {name: accepts for accepts, names in _FAMILIES.items() for name in names.split()}
+
+
+@cache
+def ufunc_result(name: str, types: tuple[DTypeOrWeak, ...], precision: int) -> tuple[DType, bool]:
+    """The dtype of a ufunc's result, and whether it must be forced because NumPy would choose another."""
+    ufunc = getattr(np, name)
+    natural = ufunc.resolve_dtypes((*(bool_ if t is bool else t for t in types), None))[-1]
+    override = weak_override(types, precision)
+    if override is None or natural == bool_:
+        return natural, False
+    return ufunc.resolve_dtypes((override,) * len(types) + (None,))[-1], True
+
+
+def _bind(name: str, xp: Module, types: tuple[DTypeOrWeak, ...], *, precision: int) -> Callable[..., Any]:
+    dtype, forced = ufunc_result(name, types, precision)
+    ufunc = getattr(xp, name)
+    return partial(ufunc, dtype=dtype, casting="unsafe") if forced else ufunc
+
+
+def _run(name: str, xp: Module, *operands: Any, precision: int, out: Array = None) -> Array:
+    return _bind(name, xp, tuple(map(type_of, operands)), precision=precision)(*operands, out=out)
+
+
+for _name, _accepts in UFUNCS.items():
+    KERNELS[_name] = Kernel(partial(_run, _name), _accepts, writes_out=True, overwrites=2, bind=partial(_bind, _name))
+
+
+@kernel()
+def where(xp: Module, condition: Any, x1: Any, x2: Any, *, precision: int) -> Array:
+    dtype = promote((type_of(x1), type_of(x2)), precision)
+    return xp.where(condition, xp.asarray(x1, dtype=dtype), xp.asarray(x2, dtype=dtype))
+
+
+@kernel(writes_out=True)
+def astype(xp: Module, x: Array, *, dtype: DType, out: Array = None) -> Array:
+    if x.dtype.kind == "c" and dtype.kind in "iuf":
+        x = x.real
+    if out is None:
+        return x.astype(dtype)
+    xp.copyto(out, x, casting="unsafe")
+    return out
+
+
+@kernel(REAL)
+def clip(xp: Module, x: Array, *bounds: Any, sides: tuple[str, ...]) -> Array:
+    limits = {"min": None, "max": None} | dict(zip(sides, bounds, strict=True))
+    return xp.clip(x, limits["min"], limits["max"]).astype(x.dtype, copy=False)
+
+
+@kernel(NUMBER - BOOL)
+def round_(xp: Module, x: Array, *, decimals: int) -> Array:
+    return xp.round(x, decimals)
+
+
+@kernel(NUMBER, may_view=True)
+def real(xp: Module, x: Array) -> Array:
+    return x.real
+
+
+@kernel(NUMBER, may_view=True)
+def imag(xp: Module, x: Array) -> Array:
+    return x.imag
+
+
+@kernel(NUMBER)
+def approximate_equal(xp: Module, a: Any, b: Any, *, tolerance: float) -> Array:
+    if promote((type_of(a), type_of(b))).kind in "biu":  # a difference of integers could wrap around
+        a, b = xp.asarray(a, dtype="float64"), xp.asarray(b, dtype="float64")
+    return xp.abs(xp.subtract(a, b)) < tolerance
+
+
+@kernel(NUMBER, may_view=True)
+def check_numerics(xp: Module, x: Array, *, message: str) -> Array:
+    if not xp.isfinite(x).all():
+        found = f"{int(xp.isnan(x).sum())} NaN and {int(xp.isinf(x).sum())} infinite values"
+        raise ValueError(f"{message}: {found}" if message else found)
+    return x

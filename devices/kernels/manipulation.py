@@ -1,0 +1,115 @@
+"""Kernels that rearrange arrays."""
+
+import math
+from itertools import accumulate
+
+from eagre.devices.dtypes import DType
+from eagre.devices.kernels.registry import Array, Module, kernel
+
+Axes = int | tuple[int, ...]
+
+
+@kernel(may_view=True)
+def identity(xp: Module, x: Array) -> Array:
+    return x
+
+
+@kernel()
+def shape(xp: Module, x: Array, *, dtype: DType) -> Array:
+    return xp.asarray(x.shape, dtype=dtype)
+
+
+@kernel()
+def size(xp: Module, x: Array, *, dtype: DType) -> Array:
+    return xp.asarray(x.size, dtype=dtype)
+
+
+@kernel(may_view=True)
+def reshape(xp: Module, x: Array, *, shape: Axes) -> Array:
+    return x.reshape(shape)
+
+
+@kernel(may_view=True)
+def flatten(xp: Module, x: Array) -> Array:
+    if x.ndim == 0:
+        raise ValueError("a scalar has no first axis to keep")
+    return x.reshape(len(x), math.prod(x.shape[1:]))
+
+
+@kernel(may_view=True)
+def permute_dims(xp: Module, x: Array, *, axes: tuple[int, ...] | None) -> Array:
+    return x.transpose(axes)
+
+
+@kernel(may_view=True)
+def moveaxis(xp: Module, x: Array, *, source: Axes, destination: Axes) -> Array:
+    return xp.moveaxis(x, source, destination)
+
+
+@kernel(may_view=True)
+def expand_dims(xp: Module, x: Array, *, axis: Axes) -> Array:
+    return xp.expand_dims(x, axis)
+
+
+@kernel(may_view=True)
+def squeeze(xp: Module, x: Array, *, axis: Axes | None) -> Array:
+    return xp.squeeze(x, axis)
+
+
+@kernel(may_view=True)
+def broadcast_to(xp: Module, x: Array, *, shape: Axes) -> Array:
+    return xp.broadcast_to(x, shape)
+
+
+@kernel(may_view=True)
+def flip(xp: Module, x: Array, *, axis: Axes | None) -> Array:
+    return xp.flip(x, axis) if x.ndim else x
+
+
+@kernel()
+def roll(xp: Module, x: Array, *, shift: Axes, axis: Axes | None) -> Array:
+    return xp.roll(x, shift, axis)
+
+
+@kernel()
+def tile(xp: Module, x: Array, *, repetitions: tuple[int, ...]) -> Array:
+    return xp.tile(x, repetitions)
+
+
+@kernel()
+def repeat(xp: Module, x: Array, repeats: Array, *, axis: int | None, times: int | None) -> Array:
+    return xp.repeat(x, repeats.astype("int64") if times is None else times, axis)
+
+
+@kernel()
+def concat(xp: Module, *arrays: Array, axis: int | None) -> Array:
+    return xp.concatenate(arrays, axis=axis)
+
+
+@kernel()
+def stack(xp: Module, *arrays: Array, axis: int) -> Array:
+    return xp.stack(arrays, axis=axis)
+
+
+@kernel(may_view=True)
+def unstack(xp: Module, x: Array, *, axis: int, count: int) -> list[Array]:
+    rows = xp.moveaxis(x, axis, 0)
+    return [rows[position, ...] for position in range(count)]
+
+
+def split_sizes(length: int, parts: Axes) -> tuple[int, ...]:
+    """The sizes of `parts` equal parts, or the given sizes with their one -1 filled in."""
+    if isinstance(parts, int):
+        if length % parts:
+            raise ValueError(f"an axis of size {length} does not divide into {parts} equal parts")
+        return (length // parts,) * parts
+    rest = length - sum(size for size in parts if size != -1)
+    sizes = tuple(rest if size == -1 else size for size in parts)
+    if parts.count(-1) > 1 or min(sizes) < 0 or sum(sizes) != length:
+        raise ValueError(f"the sizes {parts} do not add up to the axis's size, {length}")
+    return sizes
+
+
+@kernel(may_view=True)
+def split(xp: Module, x: Array, *, parts: Axes, axis: int, count: int) -> list[Array]:
+    return xp.split(x, list(accumulate(split_sizes(x.shape[axis], parts)))[:-1], axis)

@@ -1,0 +1,112 @@
+"""Kernels that reduce, scan and sort along axes."""
+
+import warnings
+from typing import Any
+
+from eagre.devices.dtypes import NUMBER, REAL, DType, accumulator
+from eagre.devices.kernels.registry import Array, Module, kernel
+
+
+def _total_dtype(x: Array, dtype: DType | None, precision: int) -> DType:
+    return accumulator(x.dtype, precision) if dtype is None else dtype
+
+
+@kernel(NUMBER)
+def sum_(xp: Module, x: Array, *, dtype: DType | None, precision: int, **along: Any) -> Array:
+    return x.sum(dtype=_total_dtype(x, dtype, precision), **along)
+
+
+@kernel(NUMBER)
+def prod(xp: Module, x: Array, *, dtype: DType | None, precision: int, **along: Any) -> Array:
+    return x.prod(dtype=_total_dtype(x, dtype, precision), **along)
+
+
+@kernel(REAL)
+def max_(xp: Module, x: Array, **along: Any) -> Array:
+    return x.max(**along)
+
+
+@kernel(REAL)
+def min_(xp: Module, x: Array, **along: Any) -> Array:
+    return x.min(**along)
+
+
+@kernel(REAL)
+def argmax(xp: Module, x: Array, **along: Any) -> Array:
+    return x.argmax(**along).astype("int64", copy=False)
+
+
+@kernel(REAL)
+def argmin(xp: Module, x: Array, **along: Any) -> Array:
+    return x.argmin(**along).astype("int64", copy=False)
+
+
+@kernel(NUMBER)
+def all_(xp: Module, x: Array, **along: Any) -> Array:
+    return x.all(**along)
+
+
+@kernel(NUMBER)
+def any_(xp: Module, x: Array, **along: Any) -> Array:
+    return x.any(**along)
+
+
+@kernel(NUMBER)
+def count_nonzero(xp: Module, x: Array, **along: Any) -> Array:
+    return x.astype(bool, copy=False).sum(dtype="int64", **along)
+
+
+@kernel(NUMBER)
+def mean(xp: Module, x: Array, **along: Any) -> Array:
+    if x.size:
+        return x.mean(**along)
+    with warnings.catch_warnings(action="ignore"):  # of nothing it is NaN; a device has no one to warn
+        return x.mean(**along)
+
+
+@kernel(NUMBER)
+def var(xp: Module, x: Array, *, correction: float, **along: Any) -> Array:
+    with warnings.catch_warnings(action="ignore"):
+        return x.var(ddof=correction, **along)
+
+
+def _scan(xp: Module, scan: Any, start: int, x: Array, axis: int | None, dtype: DType, initial: bool) -> Array:
+    if axis is None and x.ndim > 1:
+        raise ValueError("an axis is required for more than one dimension")
+    x = xp.atleast_1d(x)
+    axis = axis or 0
+    result = scan(x, axis=axis, dtype=dtype)
+    if not initial:
+        return result
+    edge = list(x.shape)
+    edge[axis] = 1
+    return xp.concatenate([xp.full(edge, start, dtype=dtype), result], axis=axis)
+
+
+@kernel(NUMBER)
+def cumulative_sum(
+    xp: Module, x: Array, *, axis: int | None, dtype: DType | None, include_initial: bool, precision: int
+) -> Array:
+    return _scan(xp, xp.cumsum, 0, x, axis, _total_dtype(x, dtype, precision), include_initial)
+
+
+@kernel(NUMBER)
+def cumulative_prod(
+    xp: Module, x: Array, *, axis: int | None, dtype: DType | None, include_initial: bool, precision: int
+) -> Array:
+    return _scan(xp, xp.cumprod, 1, x, axis, _total_dtype(x, dtype, precision), include_initial)
+
+
+@kernel(REAL)
+def sort(xp: Module, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
+    kind = "stable" if stable and x.dtype.kind == "f" else None  # only 0.0 and -0.0 are equal yet differ
+    if descending:  # reversed twice, equal items keep their order
+        return xp.flip(xp.sort(xp.flip(x, axis), axis=axis, kind=kind), axis)
+    return xp.sort(x, axis=axis, kind=kind)
+
+
+@kernel(REAL)
+def argsort(xp: Module, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
+    order = xp.argsort(xp.flip(x, axis) if descending else x, axis=axis, kind="stable" if stable else None)
+    order = order.astype("int64", copy=False)
+    return x.shape[axis] - 1 - xp.flip(order, axis) if descending else order

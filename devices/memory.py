@@ -1,0 +1,99 @@
+"""A device's memory: exact accounts, who owns each buffer, and a pool of buffers to use again."""
+
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.errors import ResourceExhaustedError
+from eagre.devices.specs import Spec
+
+LARGE = 64 * 1024  # below this, malloc is as quick as a pool
+_POOL_BUFFERS = 64
+_POOL_SHARE = 8  # the pool keeps at most this fraction of the limit
+
+
+class Buffer:
+    """An allocation, and the number of values that are it or views of it."""
+
+    __slots__ = ("nbytes", "owners", "reusable", "root")
+
+    def __init__(self, root: Any, nbytes: int, *, reusable: bool) -> None:
+        self.root = root
+        self.nbytes = nbytes
+        self.reusable = reusable  # false once anything outside the executor may hold or share it
+        self.owners = 0
+
+
+def root_of(array: Any) -> Any:
+    """The array whose memory `array` is or views."""
+    while isinstance(array.base, type(array)):
+        array = array.base
+    return array
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"
+
+
+class Memory:
+    """Counts the bytes of live values, and keeps freed buffers because fresh pages are slow to touch."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.current = 0
+        self.peak = 0
+        self._pool: list[Any] = []  # oldest first
+        self._pooled = 0
+
+    def require(self, nbytes: int) -> None:
+        """Fails the op that would take the device past its limit."""
+        if self.current + nbytes > self.limit:
+            raise ResourceExhaustedError(
+                f"out of memory: it needs {format_bytes(nbytes)}, and {format_bytes(self.current)} "
+                f"of the device's {format_bytes(self.limit)} are in use"
+            )
+        self._trim(self.limit - self.current - nbytes)
+
+    def charge(self, nbytes: int) -> None:
+        self.current += nbytes
+        self.peak = max(self.peak, self.current)
+
+    def allocate(self, spec: Spec) -> Any:
+        """An uninitialized C-ordered array, in a pooled buffer if one has the size."""
+        nbytes = spec.nbytes
+        for position in range(len(self._pool) - 1, -1, -1):
+            if self._pool[position].nbytes == nbytes:
+                self._pooled -= nbytes
+                return np.ndarray(spec.shape, spec.dtype, self._pool.pop(position))
+        return np.empty(spec.shape, spec.dtype)
+
+    def release(self, buffer: Buffer) -> None:
+        """Drops one owner."""
+        buffer.owners -= 1
+        if buffer.owners == 0:
+            self.current -= buffer.nbytes
+            if buffer.reusable:
+                self.recycle(buffer.root)
+
+    def recycle(self, root: Any) -> None:
+        if root.nbytes >= LARGE and root.flags.c_contiguous:
+            self._pool.append(root)
+            self._pooled += root.nbytes
+            self._trim(min(self.limit // _POOL_SHARE, self.limit - self.current))
+
+    def stats(self) -> dict[str, int]:
+        return {"current": self.current, "peak": self.peak, "cached": self._pooled, "limit": self.limit}
+
+    def reset_peak(self) -> None:
+        self.peak = self.current
+
+    def drop_pool(self) -> None:
+        self._trim(0)
+
+    def _trim(self, room: int) -> None:
+        while self._pool and (self._pooled > room or len(self._pool) > _POOL_BUFFERS):
+            self._pooled -= self._pool.pop(0).nbytes

@@ -1,0 +1,65 @@
+"""A step, decoded and bound to its kernel once, so that running it again costs little."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from eagre.devices.instructions import OPERANDS, Record, Role, Step
+from eagre.devices.kernels import KernelSet
+from eagre.devices.memory import LARGE
+
+Quick = Callable[[dict[int, Any], Record], Any]
+
+
+class Prepared:
+    __slots__ = ("kernel", "nbytes", "positions", "quick", "step")
+
+    def __init__(self, step: Step, kernels: KernelSet) -> None:
+        self.step = step
+        self.kernel = kernels.find(step)
+        self.nbytes = sum(spec.nbytes for spec in step.outputs)
+        self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
+        self.quick = self._bind_quick(kernels)
+
+    def input_ids(self, record: Record) -> list[int]:
+        return [record[position] for position in self.positions]
+
+    def _bind_quick(self, kernels: KernelSet) -> Quick | None:
+        """A small ufunc of known spec needs no more than a call: its result is fresh and its size known."""
+        step = self.step
+        if self.kernel.bind is None or step.refusal or self.nbytes >= LARGE:
+            return None
+        if not all(spec.complete for spec in step.inputs + step.outputs):
+            return None
+        call = self.kernel.bind(kernels.xp, tuple(spec.dtype for spec in step.inputs), **step.attrs)
+        if step.outputs[0].shape == ():
+            call = partial(_as_array, kernels.xp.asarray, call)
+        match step.roles:
+            case (Role.VALUE,):
+                return lambda values, record: call(values[record[3]])
+            case (Role.VALUE, Role.VALUE):
+                return lambda values, record: call(values[record[3]], values[record[4]])
+            case (Role.VALUE, Role.IMMEDIATE):
+                return lambda values, record: call(values[record[3]], record[4])
+            case (Role.IMMEDIATE, Role.VALUE):
+                return lambda values, record: call(record[3], values[record[4]])
+        return None
+
+
+def _as_array(asarray: Callable[[Any], Any], call: Callable[..., Any], *operands: Any) -> Any:
+    return asarray(call(*operands))  # for rank 0, a ufunc returns a scalar
+
+
+class PreparedSteps(dict[bytes, Prepared]):
+    """Prepared steps by their code, in bounded memory."""
+
+    _CAPACITY = 8192
+
+    def __init__(self, kernels: KernelSet) -> None:
+        self._kernels = kernels
+
+    def __missing__(self, code: bytes) -> Prepared:
+        if len(self) >= self._CAPACITY:
+            self.clear()
+        prepared = self[code] = Prepared(Step.decode(code), self._kernels)
+        return prepared

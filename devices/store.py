@@ -1,0 +1,71 @@
+"""The values that one client keeps on a device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.failures import Failure
+from eagre.devices.memory import LARGE, Buffer, Memory, root_of
+from eagre.devices.specs import Spec
+
+
+class Store:
+    """Arrays and failures by id. A small array that shares nothing has no `Buffer`, to keep it cheap."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.values: dict[int, Any] = {}
+        self.buffers: dict[int, Buffer] = {}
+
+    def put(self, id: int, value: Any, sources: Sequence[int] = (), *, reusable: bool = True) -> None:
+        """Keeps a result, which may be a view of the value of any id in `sources`."""
+        if not isinstance(value, Failure):
+            root = root_of(value)
+            if 2 * value.nbytes < root.nbytes:  # a sliver must not keep a whole buffer alive
+                value = root = value.copy()
+            buffer = self._buffer_around(root, sources)
+            if buffer is None:
+                self.memory.require(root.nbytes)
+                self.memory.charge(root.nbytes)
+                if root.nbytes >= LARGE or root is not value or not reusable:
+                    buffer = Buffer(root, root.nbytes, reusable=_is_plain(root))
+            if buffer is not None:
+                buffer.owners += 1
+                buffer.reusable &= reusable
+                self.buffers[id] = buffer
+        self.values[id] = value
+
+    def free(self, id: int) -> None:
+        """Forgets a value. An unknown id is no error: it was released at its last use, or never made."""
+        value: Any = self.values.pop(id, None)
+        if (buffer := self.buffers.pop(id, None)) is not None:
+            self.memory.release(buffer)
+        elif value is not None:
+            self.memory.current -= value.nbytes
+
+    def can_overwrite(self, id: int, spec: Spec) -> bool:
+        """Whether a result of this spec may be written over a value that is about to be freed."""
+        buffer = self.buffers.get(id)
+        if buffer is None or buffer.owners > 1 or not buffer.reusable:
+            return False
+        value = self.values[id]
+        # Only C order, as a fresh result has: layout decides the order of later sums, and so their bits.
+        flags = value.flags
+        return value.shape == spec.shape and value.dtype == spec.dtype and flags.c_contiguous and flags.writeable
+
+    def _buffer_around(self, root: Any, sources: Sequence[int]) -> Buffer | None:
+        for source in sources:
+            if (buffer := self.buffers.get(source)) is not None:
+                if buffer.root is root:
+                    return buffer
+            elif self.values.get(source) is root:
+                buffer = self.buffers[source] = Buffer(root, root.nbytes, reusable=False)
+                buffer.owners = 1
+                return buffer
+        return None
+
+
+def _is_plain(root: Any) -> bool:
+    """Whether an array owns writable memory that holds no pointers."""
+    return isinstance(root, np.ndarray) and root.flags.owndata and root.flags.writeable and not root.dtype.hasobject

@@ -1,0 +1,74 @@
+"""One client's view of a device: it runs the client's batches and answers the requests that end them."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.executor import Executor, Receive
+from eagre.devices.failures import Failure
+from eagre.devices.instructions import Batch, Request
+from eagre.devices.specs import Spec, spec_of
+
+
+class Stream:
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self._claims = threading.Lock()
+        self._reached = -1  # the last batch whose request was taken up in order
+        self._overtaken: set[int] = set()  # later batches whose requests are answered already
+
+    def run(self, batch: Batch, receive: Receive) -> Any:
+        self.executor.run(batch.entries, receive)
+        with self._claims:
+            self._reached = batch.number
+            if batch.request is None or batch.number in self._overtaken:
+                self._overtaken.discard(batch.number)
+                return None
+        return self._answer(batch.request)
+
+    def overtake(self, number: int, request: Request) -> Any:
+        """From another thread, answers a read whose values exist but which waits behind later ops."""
+        with self._claims:
+            if number <= self._reached or not self.holds(*request.args):
+                return None
+            self._overtaken.add(number)
+        return self._answer(request)
+
+    def holds(self, *ids: int) -> bool:
+        return all(id in self.executor.store.values for id in ids)
+
+    def _answer(self, request: Request) -> Any:
+        return getattr(self, request.method)(*request.args)
+
+    # The requests.
+
+    def fetch(self, *ids: int) -> list[Any]:
+        return [self.export(id) for id in ids]
+
+    def describe(self, *ids: int) -> list[Spec | Failure]:
+        values = map(self.executor.value, ids)
+        return [value if type(value) is Failure else spec_of(value) for value in values]
+
+    def export(self, id: int) -> Any:
+        """The value for another device, or its failure as data."""
+        value = self.executor.value(id)
+        # Only a contiguous array enters the object store without first being pickled whole.
+        return value if type(value) is Failure else np.asarray(value, order="C")
+
+    def publish(self, id: int) -> Any:
+        """The value for a user's object reference, whose `ray.get` must raise the failure."""
+        value = self.export(id)
+        if type(value) is Failure:
+            raise value.exception()
+        return value
+
+    def settle(self) -> list[Failure]:
+        """Marks the end of the work so far, and hands over what the scheduler could not be told."""
+        return list(self.executor.failures)
+
+    def memory_stats(self) -> dict[str, int]:
+        return self.executor.store.memory.stats()
+
+    def reset_memory_stats(self) -> None:
+        self.executor.store.memory.reset_peak()

@@ -1,0 +1,216 @@
+"""Contexts: each has its own actors, options and settings."""
+
+import itertools
+import logging
+import operator
+import secrets
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, Self, SupportsIndex, TypeVar, overload
+
+from eagre.devices.errors import FailedPreconditionError
+from eagre.devices.instructions import Request
+from eagre.devices.names import LOCAL_CPU, LOCAL_JOB, malformed, name_text, parse_name
+from eagre.engine import lifetime
+from eagre.engine.lane import Lane
+from eagre.engine.options import MAX_CPU_DEVICES, DevicePolicy, check_count, make_options
+from eagre.engine.requests import request_one
+from eagre.engine.runtime import Runtime
+
+T = TypeVar("T")
+
+placement_logger = logging.getLogger("eagre.placement")
+
+
+class DeviceRecord(NamedTuple):
+    """A device as listed; accepted wherever a name is."""
+
+    name: str
+    device_type: str
+
+
+class _Setting(Generic[T]):
+    """An option that may be assigned at any time."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    @overload
+    def __get__(self, context: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, context: "Context", owner: type) -> T: ...
+    def __get__(self, context: "Context | None", owner: type) -> Any:
+        return self if context is None else getattr(context._options, self._name)
+
+    def __set__(self, context: "Context", value: T) -> None:
+        changes: dict[str, Any] = {self._name: value}
+        context._options = replace(context._options, **changes)
+        context._reconfigure()
+
+
+class Context:
+    """An independent set of devices. It starts when first used, and stops when closed or dropped.
+
+    Options: `cpu_devices` (per node), `memory_limit` (bytes per device), `default_precision` (32 or 64),
+    and the first values of the four settings.
+    """
+
+    synchronous = _Setting[bool]()
+    soft_device_placement = _Setting[bool]()
+    log_device_placement = _Setting[bool]()
+    device_policy = _Setting[DevicePolicy]()
+
+    def __init__(self, **options: Any) -> None:
+        self._options = self._first_options = make_options(options)
+        self._local_cpus: int | None = None
+        self._started: Runtime | None = None
+        self._closed: str | None = None
+        self._lock = threading.Lock()
+        self._variables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._random = (secrets.randbits(64), itertools.count())
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._started is None:
+            if lifetime.forked():
+                raise FailedPreconditionError(lifetime.FORKED)
+            with self._lock:
+                if self._closed is not None:
+                    raise FailedPreconditionError(self._closed)
+                if self._started is None:
+                    runtime = Runtime(self._options)
+                    lifetime.watch(self, runtime)
+                    self._configure(runtime)
+                    self._started = runtime
+        return self._started
+
+    def ensure_initialized(self) -> None:
+        """Starts or joins Ray and starts the scheduler now. Devices still start on first use."""
+        self._runtime.sender.check_open()
+
+    def close(self) -> None:
+        """Reports unread failures and stops the actors. The context's tensors can no longer be used."""
+        self._close("this tensor's context was closed; read what you need before close() or eg.shutdown()")
+
+    def _close(self, reason: str) -> None:
+        self._closed = reason
+        if self._started is not None:
+            lifetime.end(self._started, reason)
+
+    @contextmanager
+    def as_default(self) -> Iterator[Self]:
+        """Makes this the current context of this thread or asyncio task."""
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    def list_physical_devices(self, type: str | None = None) -> list[DeviceRecord]:
+        """The hardware: one CPU for each node, however it is split."""
+        return [
+            record
+            for record in self.list_logical_devices(type)
+            if record.device_type != "CPU" or parse_name(record.name).number == 0
+        ]
+
+    def list_logical_devices(self, type: str | None = None) -> list[DeviceRecord]:
+        """The devices on which ops can be placed."""
+        devices = self._runtime.devices
+        return [DeviceRecord(str(d), str(d.type)) for d in devices if type is None or d.type == type.upper()]
+
+    def set_logical_cpu_devices(self, n: int) -> None:
+        """Splits the local CPU into `n` devices, once."""
+        check_count("the number of CPU devices", n, 1, MAX_CPU_DEVICES)
+        if self._local_cpus is not None or self._options.cpu_devices > 1:
+            raise RuntimeError("Virtual CPUs already set: the local CPU can be split only once")
+        self._local_cpus = operator.index(n)
+        self._reconfigure()
+
+    def get_memory_info(self, name: str | DeviceRecord) -> dict[str, int]:
+        """A device's `current`, `peak`, `cached` and `limit` bytes, after the ops and frees so far."""
+        return request_one(self._runtime, self._lane(name), Request("memory_stats"))
+
+    def reset_memory_stats(self, name: str | DeviceRecord) -> None:
+        """Sets a device's peak to its current bytes."""
+        request_one(self._runtime, self._lane(name), Request("reset_memory_stats"))
+
+    def set_global_seed(self, seed: SupportsIndex) -> None:
+        """Makes the draws of `eg.random` that follow repeatable."""
+        self._random = (operator.index(seed) % 2**64, itertools.count())
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else "not started" if self._started is None else "running"
+        return f"<eagre.Context, {state}>"
+
+    def _lane(self, device: str | DeviceRecord) -> Lane:
+        name = parse_name(name_text(device))
+        if name.number is None:
+            raise malformed(name_text(device))
+        name = name.within(LOCAL_CPU._replace(job=name.job or LOCAL_JOB))
+        if name not in self._runtime.devices:
+            known = ", ".join(map(str, self._runtime.devices[:16]))
+            raise ValueError(f"No matching devices found for {name_text(device)!r}; the devices are {known}")
+        return self._runtime.lane(str(name))
+
+    def _reconfigure(self) -> None:
+        with self._lock:
+            if self._started is not None:
+                self._configure(self._started)
+
+    def _configure(self, runtime: Runtime) -> None:
+        if self._options.log_device_placement:  # whoever turns it on means to see it
+            placement_logger.setLevel(placement_logger.level or logging.INFO)
+            if not placement_logger.hasHandlers():
+                placement_logger.addHandler(logging.StreamHandler())
+        runtime.configure(self._options, self._local_cpus or self._options.cpu_devices)
+
+
+_current: ContextVar[Context | None] = ContextVar("eagre_context", default=None)
+_default: Context | None = None
+_default_lock = threading.Lock()
+
+
+def context() -> Context:
+    """The current context: that of the innermost `as_default()`, else the default one."""
+    return _current.get() or _default or _default_context({})
+
+
+def _default_context(options: dict[str, Any]) -> Context:
+    global _default
+    with _default_lock:
+        if _default is None or _default._closed:
+            _default = Context(**options)
+        return _default
+
+
+def init(address: str | None = None, **options: Any) -> Context:
+    """Starts the default context with these options; see `Context`.
+
+    It uses the running Ray, else joins `address` or `RAY_ADDRESS`, else starts a private Ray.
+    """
+    options["address"] = address
+    wanted, default = make_options(options), _default_context(options)
+    if default._started is None:  # only looked at so far, or its start failed
+        if default._options == default._first_options or wanted != default._first_options:
+            default._options = default._first_options = wanted
+    elif wanted != default._first_options:
+        raise FailedPreconditionError(
+            f"eagre is already running, and its {default._first_options.differences(wanted)}. "
+            "Call eg.shutdown() first to start again with other options"
+        )
+    default.ensure_initialized()
+    return default
+
+
+def shutdown() -> None:
+    """Stops the default context, and Ray too if eagre started it and no other context is running."""
+    global _default
+    default, _default = _default, None
+    if default is not None:
+        default.close()
+    lifetime.end_ray_if_unused()

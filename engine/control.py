@@ -1,0 +1,41 @@
+"""Waiting for, forgetting and cancelling the current context's work."""
+
+from eagre.actors import scheduler_state as events
+from eagre.engine.context import context
+from eagre.engine.promise import Deadline
+from eagre.engine.requests import settle
+
+
+def async_wait(timeout: float | None = None) -> None:
+    """Waits for all pending ops, and raises the earliest failure that nobody has read."""
+    deadline, runtime = Deadline(timeout), context()._started
+    if runtime is None:
+        return
+    failure, count = settle(runtime, deadline)
+    if failure is not None:
+        notes = [f"{count - 1} later failures are also unread; eg.async_clear_error() forgets them"]
+        raise _noted(failure.surface(), notes if count > 1 else [])
+
+
+def _noted(error: Exception, notes: list[str]) -> Exception:
+    for note in notes:
+        error.add_note(note)
+    return error
+
+
+def async_clear_error() -> None:
+    """Forgets the failures of all ops so far, and gives variables back their last good values."""
+    current = context()
+    if (runtime := current._started) is not None:
+        runtime.ask(events.FailuresCleared(runtime.client, next(runtime.sender.ids)))
+        for reference in current._variables.valuerefs():
+            if (variable := reference()) is not None:
+                variable._restore()
+
+
+def cancel() -> None:
+    """Cancels the ops that have not started. Reading their results raises `CancelledError`."""
+    if (runtime := context()._started) is not None:
+        below = next(runtime.sender.ids)
+        runtime.sender.run(runtime.sender.flush)  # so that the scheduler knows every device with work
+        runtime.ask(events.CancelAsked(runtime.client, below))

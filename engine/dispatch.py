@@ -1,0 +1,110 @@
+"""The one point through which every op passes."""
+
+from sys import _getframe
+from types import FrameType
+from typing import Any
+from weakref import ref
+
+from eagre.devices.dtypes import WEAK_TYPES
+from eagre.engine import eager
+from eagre.engine.context import context
+from eagre.engine.op import Op
+from eagre.engine.planning import Late, make_plan
+from eagre.engine.scope import current_scope
+from eagre.engine.sites import issuing_frame, user_files
+from eagre.engine.tensor import Tensor
+from eagre.engine.value import Value
+
+_MAX_PLANS = 16_384
+_new = object.__new__
+_get_scope = current_scope.get
+
+
+def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
+    """Issues an op and returns its output tensor, or a list of them. The attribute `device` pins it.
+
+    This is the path of every op that has run before from the same line: one look-up and one append.
+    """
+    frame = _getframe(1)
+    frame = frame.f_back or frame
+    if frame.f_code.co_filename not in user_files:
+        frame = issuing_frame(frame)
+    key = [op, _get_scope(), id(frame.f_code), frame.f_lasti]
+    record = [0, b"", 0]
+    held = []  # so that no other thread frees an input before the record is in the log
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            source = operand._value
+            held.append(source)
+            key.append(source.kind)
+            record.append(source.id)
+        else:
+            key.append(type(operand))
+            record.append(operand)
+    if attrs:
+        key += attrs.items()
+    try:
+        runtime = source.runtime
+        plan = runtime.plans[tuple(key)]
+    except (KeyError, TypeError, UnboundLocalError):  # a new plan, a tensor as attribute, no tensor at all
+        plan = None
+    if plan is None or plan.kind is None:
+        return _apply_in_full(op, operands, attrs, frame)
+
+    sender = runtime.sender
+    log = sender.log
+    if len(log) > sender.attention:
+        sender.attend()
+    value = _new(Value)
+    record[0] = plan.lane_index
+    record[1] = plan.code
+    record[2] = value.id = next(sender.ids)
+    value.kind = plan.kind
+    value.context = source.context
+    value.runtime = runtime
+    sender.live[ref(value, log.append)] = value.record = entry = tuple(record)
+    log.append(entry)  # the commit: before it the op does not exist, and after it nothing can undo it
+    tensor = _new(Tensor)
+    tensor._value = value
+    return tensor
+
+
+def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], frame: FrameType) -> Any:
+    scope = _get_scope()
+    if scope.interpreter is not None:
+        return scope.interpreter.apply(op, operands, attrs)
+    if late := [name for name, value in attrs.items() if isinstance(value, Tensor)]:
+        operands += tuple(attrs[name] for name in late)
+        attrs = attrs | dict.fromkeys(late, Late())
+    inputs = [operand._value if isinstance(operand, Tensor) else operand for operand in operands]
+    contexts = [value.context for value in inputs if type(value) is Value]
+    owner = contexts[0] if contexts else context()
+    if any(other is not owner for other in contexts):
+        for other in contexts:
+            other._runtime.sender.check_open()
+        raise ValueError(
+            f"{op.name}: its inputs belong to different contexts. Bring one over with "
+            "eg.from_object_ref(t.object_ref()) inside `with ctx.as_default():`"
+        )
+    runtime = owner._runtime
+    runtime.sender.check_open()
+    keeps_scalars = op.scalars == "immediate" or (op.scalars == "weak" and bool(contexts))
+    for position, operand in enumerate(inputs):
+        if type(operand) is not Value and not op.host_data and not (keeps_scalars and type(operand) in WEAK_TYPES):
+            with owner.as_default():
+                inputs[position] = Tensor(operand)._value
+            keeps_scalars = op.scalars != "convert"
+
+    kinds = [value.kind if type(value) is Value else type(value) for value in inputs]
+    key = (op, scope, id(frame.f_code), frame.f_lasti, *kinds, *attrs.items())
+    plans = runtime.plans
+    try:
+        plan = plans.get(key)
+    except TypeError as error:
+        raise TypeError(f"{op.name}: an argument that is not a tensor must be hashable: {error}") from None
+    if plan is None:
+        if len(plans) >= _MAX_PLANS:
+            plans.clear()
+        plan = plans[key] = make_plan(runtime, op, kinds, attrs, scope, frame)
+    outputs = [Tensor._around(value) for value in eager.run(owner, op, plan, inputs)]
+    return outputs if op.count else outputs[0]

@@ -1,0 +1,78 @@
+"""A client's stream of batches to one device."""
+
+from collections import deque
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from eagre.devices.failures import Failure
+from eagre.devices.instructions import Entry
+
+if TYPE_CHECKING:
+    from eagre.actors.cluster import Reply
+
+# Past any of these bounds on what is in flight, the caller waits.
+MAX_BATCHES = 512
+MAX_ENTRIES = 65_536
+MAX_BYTES = 1 << 30
+
+
+class Call(NamedTuple):
+    """A batch in flight."""
+
+    lane: "Lane"
+    epoch: int
+    number: int
+    reply: "Reply"
+
+
+class Lane:
+    """Only the sender thread changes a lane, except that a reader may advance `finished`."""
+
+    def __init__(self, index: int, device: str) -> None:
+        self.index = index
+        self.device = device
+        self.entries: list[Entry] = []  # the next batch
+        self.refs: dict[int, Any] = {}  # the object references that ride with it, by output id
+        self.ref_bytes = 0
+        self.epoch = 0
+        self.started = False
+        self.losses: dict[int, Failure] = {}  # how each earlier epoch ended
+        self.lost_below = 0  # values with lower ids belonged to those epochs
+        self.sent = 0
+        self.finished = 0  # batches run in order, so one mark tells all
+        self._in_flight: deque[tuple[Call, int, int]] = deque()
+        self._entries_in_flight = self._bytes_in_flight = 0
+
+    def launch(self, reply: "Reply", payload_bytes: int) -> Call:
+        """Notes that the next batch has gone."""
+        self.sent += 1
+        call = Call(self, self.epoch, self.sent, reply)
+        nbytes = payload_bytes + self.ref_bytes
+        self._in_flight.append((call, len(self.entries), nbytes))
+        self._entries_in_flight += len(self.entries)
+        self._bytes_in_flight += nbytes
+        self.entries.clear()
+        self.refs, self.ref_bytes = {}, 0
+        return call
+
+    def retire(self, *, ask: bool) -> None:
+        """Forgets finished batches, whose replies may hold memory. With `ask`, it asks Ray which they are."""
+        while self._in_flight:
+            call, entries, nbytes = self._in_flight[0]
+            if call.number > self.finished and not (ask and call.reply.done()):
+                return
+            self._in_flight.popleft()
+            self._entries_in_flight -= entries
+            self._bytes_in_flight -= nbytes
+
+    def blocker(self) -> Call | None:
+        """The batch to wait for before issuing more, if too much is in flight."""
+        if self._over_bounds():
+            self.retire(ask=True)
+        return self._in_flight[0][0] if self._over_bounds() else None
+
+    def _over_bounds(self) -> bool:
+        return len(self._in_flight) > 1 and (
+            len(self._in_flight) > MAX_BATCHES
+            or self._entries_in_flight > MAX_ENTRIES
+            or self._bytes_in_flight > MAX_BYTES
+        )

@@ -1,0 +1,23 @@
+"""What the engine knows about an op. Its kernels are in `devices/kernels`, under the same name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from eagre.devices.specs import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    # (*input specs, **attributes) -> the output's spec, or a list of specs. Inputs have a dtype and a rank,
+    # but maybe not every size. `ValueError` and `IndexError` fail the op; `TypeError` raises at the call.
+    rule: Callable[..., Spec | list[Spec]]
+    # Python scalars become tensors, travel inside the instruction, or do so only beside a tensor.
+    scalars: Literal["convert", "immediate", "weak"] = "convert"
+    data: int | None = None  # if not all, how many leading operands select the kernel and attract the op
+    count: Callable[[dict[str, Any]], int] | None = None  # of outputs, given the attributes, if it returns a list
+    needs_precision: bool = False  # its rule and kernel take the context's default precision
+    any_rank: bool = False  # its rule also takes inputs of unknown dtype or rank
+    copies: bool = False  # moving its input is its purpose, so no copy policy objects
+    host_data: bool = False  # its value comes from the caller

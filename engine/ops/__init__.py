@@ -1,0 +1,1 @@
+"""The ops, a module for each family: public functions beside their shape and dtype rules."""

@@ -1,0 +1,67 @@
+"""Brings arguments to one hashable form, so that equal calls share a plan and wrong types raise at once."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from eagre.devices.dtypes import DType, as_dtype
+from eagre.engine.context import DeviceRecord, context
+from eagre.engine.tensor import Tensor
+
+Device: TypeAlias = str | DeviceRecord | None
+ShapeLike: TypeAlias = int | Sequence[int | Tensor] | Tensor
+Axis: TypeAlias = int | Tensor
+Axes: TypeAlias = int | Sequence[int] | Tensor
+
+
+def integer(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def axis(value: Any) -> Any:
+    """An int, `None`, or a tensor that the device will read."""
+    return value if value is None or type(value) is int or isinstance(value, Tensor) else integer(value, "an axis")
+
+
+def axes(value: Any) -> Any:
+    """Like `axis`, or a tuple of ints."""
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return tuple(integer(item, "an axis") for item in value)
+    return axis(value)
+
+
+def shape(value: Any) -> Any:
+    """A tuple of ints, or a tensor that the device will read."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(size, Tensor) for size in value):
+        return Tensor(value)
+    return static_shape(value)
+
+
+def static_shape(value: Any) -> tuple[int, ...]:
+    sizes = value if isinstance(value, list | tuple | range) or np.ndim(value) else (value,)
+    return tuple(integer(size, "a size") for size in sizes)
+
+
+def precision(*beside: Any) -> int:
+    """The default precision of the first tensor's context, else of the current one."""
+    owner = next((x._value.context for x in beside if isinstance(x, Tensor)), None) or context()
+    return owner._options.default_precision
+
+
+def optional_dtype(dtype: Any, *beside: Any) -> DType | None:
+    return None if dtype is None else as_dtype(dtype, precision(*beside))
+
+
+def sequence(tensors: Any, op: str) -> Sequence[Any]:
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"{op} takes a list or tuple of tensors, not a {type(tensors).__name__}")
+    if not tensors:
+        raise ValueError(f"{op} needs at least one tensor")
+    return tensors

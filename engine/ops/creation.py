@@ -1,0 +1,111 @@
+"""Tensors from the caller's data, and from object references."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.dtypes import WEAK_TYPES, DType, as_dtype, dtype_name, promote
+from eagre.devices.instructions import INLINE_BYTES, RECEIVE
+from eagre.devices.specs import Spec
+from eagre.engine import host_data
+from eagre.engine.context import context
+from eagre.engine.dispatch import apply
+from eagre.engine.eager import Stored
+from eagre.engine.op import Op
+from eagre.engine.ops import arguments, joining, numerics
+from eagre.engine.ops.arguments import Device
+from eagre.engine.tensor import Tensor, TensorLike
+
+_WEAK_TYPES_BY_KIND = {"b": 1, "i": 2, "u": 2, "f": 3, "c": 4}  # how many of WEAK_TYPES each kind holds
+
+
+def _declared(data: Spec, *, dtype: DType | None, shape: Any, **attrs: Any) -> Spec:
+    return Spec(dtype, shape)
+
+
+CONSTANT = Op("constant", _declared, any_rank=True, host_data=True)
+STORED = Op(RECEIVE, _declared, any_rank=True, host_data=True)
+
+
+def asarray(obj: TensorLike, /, *, dtype: Any = None, device: Device = None, copy: bool | None = None) -> Tensor:
+    """A tensor with this data, which is copied now: changing it later changes nothing.
+
+    Python floats become `float32` and ints `int32` (`int64` if they must); NumPy data keeps its dtype.
+    """
+    dtype = arguments.optional_dtype(dtype, obj)
+    if isinstance(obj, Tensor):
+        return _converted(obj, dtype, device, copy)
+    if copy is False:
+        raise ValueError("copy=False is impossible: host data must be copied to reach a device")
+    if isinstance(obj, list | tuple) and any(issubclass(found, Tensor) for found in host_data.leaf_types(obj)):
+        with _first_tensor(obj)._value.context.as_default():
+            return _converted(joining.stack([asarray(item, dtype=dtype) for item in obj]), None, device, None)
+    return _upload(host_data.as_host_array(obj, dtype, arguments.precision()), device)
+
+
+def constant(value: TensorLike, dtype: Any = None) -> Tensor:
+    """`asarray`, under the name that eager runtimes give it."""
+    return asarray(value, dtype=dtype)
+
+
+def _first_tensor(items: Sequence[Any]) -> Any:
+    found = (_first_tensor(item) if isinstance(item, list | tuple) else item for item in items)
+    return next((item for item in found if isinstance(item, Tensor)), None)
+
+
+def _converted(x: Tensor, dtype: DType | None, device: Device, copy: bool | None) -> Tensor:
+    result = x if type(x) is Tensor and not copy else Tensor._around(x._value)
+    if dtype is not None:
+        result = numerics.astype(result, dtype, copy=False)
+    if device is not None and not (device == result.device and result._value.kind.deliberate):
+        result = result.to_device(device)
+    if copy is False and (result.device != x.device or result.dtype != x.dtype):
+        raise ValueError("copy=False is impossible: the dtype or the device must change")
+    return result
+
+
+def _upload(array: Any, device: Device) -> Tensor:
+    spec = {"dtype": array.dtype, "shape": array.shape, "device": device}
+    if array.nbytes <= INLINE_BYTES:
+        return apply(CONSTANT, pickle.dumps(array) if array.dtype.hasobject else array.tobytes(), **spec)
+    runtime, array = context()._runtime, np.asarray(array, order="C")
+    ref = runtime.sender.run(lambda: runtime.cluster.put(array))  # the snapshot, and the only copy made
+    return apply(STORED, Stored(ref, array.nbytes), origin="constant", **spec)
+
+
+def from_object_ref(ref: Any, shape: Sequence[int | None] | None = None, dtype: Any = None) -> Tensor:
+    """A tensor of the NumPy array behind a `ray.ObjectRef`, without waiting. The scope says where it lands.
+
+    A shape and dtype that are given can be used at once, and are checked when the array arrives.
+    """
+    from eagre.actors.cluster import is_object_ref  # whoever has a reference has imported Ray
+
+    if not is_object_ref(ref):
+        raise TypeError(f"from_object_ref takes a ray.ObjectRef, not a {type(ref).__name__}")
+    sizes = None if shape is None else tuple(None if n is None else arguments.integer(n, "a size") for n in shape)
+    return apply(STORED, Stored(ref, 0), origin="from_object_ref", dtype=arguments.optional_dtype(dtype), shape=sizes)
+
+
+def assignable(value: TensorLike, dtype: DType | None) -> Tensor:
+    """A value to assign into a tensor. Python numbers that suit its dtype take that, and so lose no digits."""
+    if isinstance(value, Tensor):
+        return value
+    suited = WEAK_TYPES[: _WEAK_TYPES_BY_KIND.get(dtype.kind, 0)] if dtype is not None else ()
+    return asarray(value, dtype=dtype if host_data.leaf_types(value) <= set(suited) else None)
+
+
+def convert_to_matching(
+    values: Sequence[TensorLike], allowed_dtypes: Sequence[Any], default: Any
+) -> tuple[DType, list[Tensor]]:
+    """The values as tensors of one dtype: their natural one if it is allowed, else `default`."""
+    precision = arguments.precision(*values)
+    natural = tuple(value.dtype for value in values if isinstance(value, Tensor)) or tuple(
+        host_data.as_host_array(value, None, precision).dtype for value in values
+    )
+    allowed = {dtype_name(as_dtype(dtype, precision)) for dtype in allowed_dtypes}
+    dtype = promote(natural) if natural else None
+    if dtype is None or (allowed and dtype_name(dtype) not in allowed):
+        dtype = as_dtype(default, precision)
+    return dtype, [asarray(value, dtype=dtype) for value in values]

@@ -1,0 +1,87 @@
+"""Ops that join tensors, or cut one into several."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from eagre.devices.dtypes import promote
+from eagre.devices.kernels.manipulation import split_sizes
+from eagre.devices.specs import Shape, Spec
+from eagre.engine.dispatch import apply
+from eagre.engine.op import Op
+from eagre.engine.ops import arguments, creation
+from eagre.engine.ops.arguments import Axis
+from eagre.engine.ops.rules import axis_in, product, resized
+from eagre.engine.tensor import Tensor, TensorLike
+
+
+def _common_shape(shapes: Sequence[Shape], originals: Sequence[Spec]) -> Shape:
+    columns = [set(sizes) - {None} for sizes in zip(*shapes, strict=False)]
+    if len(set(map(len, shapes))) > 1 or any(len(sizes) > 1 for sizes in columns):
+        raise ValueError(f"the shapes do not fit together: {', '.join(str(x.shape) for x in originals[:8])}")
+    return tuple(sizes.pop() if sizes else None for sizes in columns)
+
+
+def _concat(*inputs: Spec, axis: int | None) -> Spec:
+    shapes = [(product(x.shape),) if axis is None else x.shape for x in inputs]
+    axis = axis or 0
+    common = _common_shape([resized(shape, axis, None) for shape in shapes], inputs)
+    lengths: list[Any] = [shape[axis] for shape in shapes]
+    total = None if None in lengths else sum(lengths)
+    return Spec(promote(tuple({x.dtype: None for x in inputs})), resized(common, axis, total))
+
+
+CONCAT = Op("concat", _concat)
+
+
+def concat(arrays: Sequence[TensorLike], /, *, axis: Axis | None = 0) -> Tensor:
+    """The tensors joined along an axis that they have; with `None`, flattened first."""
+    return apply(CONCAT, *arguments.sequence(arrays, "concat"), axis=arguments.axis(axis))
+
+
+def _stack(*inputs: Spec, axis: int) -> Spec:
+    common = _common_shape([x.shape for x in inputs], inputs)
+    axis = axis_in(axis, len(common) + 1)
+    return Spec(promote(tuple({x.dtype: None for x in inputs})), (*common[:axis], len(inputs), *common[axis:]))
+
+
+STACK = Op("stack", _stack)
+
+
+def stack(arrays: Sequence[TensorLike], /, *, axis: Axis = 0) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    return apply(STACK, *arguments.sequence(arrays, "stack"), axis=arguments.axis(axis))
+
+
+def _unstack(x: Spec, *, axis: int, count: int) -> list[Spec]:
+    return [Spec(x.dtype, x.shape[:axis] + x.shape[axis + 1 :])] * count
+
+
+UNSTACK = Op("unstack", _unstack, count=lambda attrs: attrs["count"])
+
+
+def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices of `x` along an axis. Their number is needed now, so this waits for an unknown shape."""
+    x = creation.asarray(x)
+    axis = axis_in(arguments.integer(axis, "an axis"), x.ndim)
+    count = x.shape[axis]
+    return tuple(apply(UNSTACK, x, axis=axis, count=count)) if count else ()
+
+
+def _split(x: Spec, *, parts: int | tuple[int, ...], axis: int, count: int) -> list[Spec]:
+    length = x.shape[axis_in(axis, x.ndim)]
+    sizes = (None,) * count if length is None else split_sizes(length, parts)
+    return [Spec(x.dtype, resized(x.shape, axis, size)) for size in sizes]
+
+
+SPLIT = Op("split", _split, count=lambda attrs: attrs["count"])
+
+
+def split(x: TensorLike, num_or_sizes: int | Sequence[int] | Tensor, axis: Axis = 0) -> list[Tensor]:
+    """`x` cut into this many equal parts, or into parts of these sizes, of which one may be -1."""
+    parts = arguments.axes(num_or_sizes)
+    if parts is None or (isinstance(parts, Tensor) and parts.ndim == 0):
+        parts = arguments.integer(parts, "the number of parts")
+    count = parts if isinstance(parts, int) else len(parts)
+    if count < 1:
+        raise ValueError(f"split needs at least one part, not {num_or_sizes}")
+    return apply(SPLIT, x, parts=parts, axis=arguments.axis(axis), count=count)

@@ -1,0 +1,110 @@
+"""Elementwise functions that are more than one ufunc: selecting, casting, rounding and checking."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from eagre.devices.dtypes import DType, as_dtype, bool_, promote, real_dtype
+from eagre.devices.specs import Spec
+from eagre.engine.dispatch import apply
+from eagre.engine.op import Op
+from eagre.engine.ops import arguments, elementwise
+from eagre.engine.ops.arguments import Device
+from eagre.engine.ops.rules import broadcast, same
+from eagre.engine.tensor import Tensor, TensorLike
+
+
+def _where(condition: Spec, x1: Spec, x2: Spec, *, precision: int) -> Spec:
+    return Spec(promote((x1.dtype, x2.dtype), precision), broadcast(condition.shape, x1.shape, x2.shape))
+
+
+WHERE = Op("where", _where, scalars="weak", needs_precision=True)
+
+
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1` where the condition is true, else `x2`."""
+    return apply(WHERE, condition, x1, x2)
+
+
+def _astype(x: Spec, *, dtype: DType) -> Spec:
+    return Spec(dtype, x.shape)
+
+
+ASTYPE = Op("astype", _astype, any_rank=True)
+
+
+def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: Device = None) -> Tensor:
+    """`x` cast to a dtype. With `copy=False`, `x` itself if there is nothing to change."""
+    dtype = as_dtype(dtype, arguments.precision(x))
+    if device is None and type(x) is Tensor and x._spec.dtype is not None and x._spec.dtype == dtype:
+        return x.__copy__() if copy else x
+    if device is not None and isinstance(x, Tensor):
+        x = x.to_device(device)
+    return apply(ASTYPE, x, dtype=dtype, device=device)
+
+
+def _clip(x: Spec, *bounds: Spec, sides: tuple[str, ...]) -> Spec:
+    if isinstance(x.dtype, type):
+        raise TypeError("the input must be a tensor; only the bounds may be Python scalars")
+    return Spec(x.dtype, broadcast(x.shape, *(bound.shape for bound in bounds)))
+
+
+CLIP = Op("clip", _clip, scalars="weak")
+
+
+def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Tensor:
+    """`x` limited to the range from `min` to `max`, in its own dtype."""
+    bounds = {side: bound for side, bound in (("min", min), ("max", max)) if bound is not None}
+    return apply(CLIP, x, *bounds.values(), sides=tuple(bounds))
+
+
+ROUND = Op("round", same)
+
+
+def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
+    """Each element rounded, with halves going to the even neighbour."""
+    return apply(ROUND, x, decimals=arguments.integer(decimals, "decimals"))
+
+
+def _component(x: Spec) -> Spec:
+    return Spec(real_dtype(x.dtype), x.shape)
+
+
+REAL = Op("real", _component)
+IMAG = Op("imag", _component)
+
+
+def real(x: TensorLike, /) -> Tensor:
+    """The real part of each element."""
+    return apply(REAL, x)
+
+
+def imag(x: TensorLike, /) -> Tensor:
+    """The imaginary part of each element."""
+    return apply(IMAG, x)
+
+
+def add_n(inputs: Sequence[TensorLike], /) -> Tensor:
+    """The elementwise sum of a list of tensors."""
+    first, *rest = arguments.sequence(inputs, "add_n")
+    return reduce(elementwise.add, rest, first) if rest else Tensor(first)
+
+
+def _approximate_equal(a: Spec, b: Spec, *, tolerance: float) -> Spec:
+    return Spec(bool_, broadcast(a.shape, b.shape))
+
+
+APPROXIMATE_EQUAL = Op("approximate_equal", _approximate_equal, scalars="weak")
+
+
+def approximate_equal(a: TensorLike, b: TensorLike, /, tolerance: float = 1e-5) -> Tensor:
+    """Whether each pair of elements differs by less than `tolerance`."""
+    return apply(APPROXIMATE_EQUAL, a, b, tolerance=float(tolerance))
+
+
+CHECK_NUMERICS = Op("check_numerics", same)
+
+
+def check_numerics(x: TensorLike, /, message: str = "") -> Tensor:
+    """`x`, or a failure with this message if it holds a NaN or an infinity."""
+    return apply(CHECK_NUMERICS, x, message=str(message))

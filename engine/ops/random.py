@@ -1,0 +1,107 @@
+"""Random tensors. Each draw takes a seed and a counter with it, so its bits do not depend on timing or device."""
+
+import itertools
+import numbers
+import operator
+import secrets
+from typing import Any, SupportsIndex
+
+from eagre.devices.dtypes import FLOAT, INTEGER, DType, as_dtype, dtype_name
+from eagre.devices.specs import Shape, Spec
+from eagre.engine.context import context
+from eagre.engine.dispatch import apply
+from eagre.engine.op import Op
+from eagre.engine.ops import arguments, filling
+from eagre.engine.ops.arguments import Device, ShapeLike
+from eagre.engine.ops.rules import check_broadcasts_to, check_sizes, require_rank
+from eagre.engine.tensor import Tensor, TensorLike
+
+
+def _drawn(first: Spec, second: Spec, seed: Spec, counter: Spec, *, shape: Shape, dtype: DType) -> Spec:
+    for parameter in (first, second):
+        check_broadcasts_to(parameter.shape, check_sizes(shape))
+    return Spec(dtype, shape)
+
+
+def _permuted(x: Spec, seed: Spec, counter: Spec) -> Spec:
+    require_rank(x, 1)
+    return x
+
+
+UNIFORM = Op("random_uniform", _drawn, scalars="immediate")
+NORMAL = Op("random_normal", _drawn, scalars="immediate")
+INTEGERS = Op("random_integers", _drawn, scalars="immediate")
+PERMUTATION = Op("random_permutation", _permuted, scalars="immediate")
+
+
+class Generator:
+    """A stream of draws of its own, which the global seed and other draws do not affect."""
+
+    def __init__(self, seed: SupportsIndex | None = None) -> None:
+        self._seed = secrets.randbits(64) if seed is None else operator.index(seed) % 2**64
+        self._counter = itertools.count()
+
+    def _key(self) -> tuple[int, int]:
+        return self._seed, next(self._counter)
+
+    def _draw(self, op: Op, shape: ShapeLike, parameters: tuple[Any, Any], dtype: Any, device: Device) -> Tensor:
+        default, allowed = (int, INTEGER) if op is INTEGERS else (float, FLOAT)
+        dtype = as_dtype(default if dtype is None else dtype, arguments.precision(shape, *parameters))
+        if dtype_name(dtype) not in allowed:
+            raise TypeError(f"{op.name} draws {', '.join(sorted(allowed))}, not {dtype_name(dtype)}")
+        return apply(op, *parameters, *self._key(), shape=arguments.shape(shape), dtype=dtype, device=device)
+
+    def uniform(
+        self,
+        shape: ShapeLike = (),
+        minval: TensorLike = 0,
+        maxval: TensorLike = 1,
+        dtype: Any = None,
+        *,
+        device: Device = None,
+    ) -> Tensor:
+        """Floats spread evenly from `minval` up to but not including `maxval`."""
+        return self._draw(UNIFORM, shape, (minval, maxval), dtype, device)
+
+    def normal(
+        self,
+        shape: ShapeLike = (),
+        mean: TensorLike = 0,
+        stddev: TensorLike = 1,
+        dtype: Any = None,
+        *,
+        device: Device = None,
+    ) -> Tensor:
+        """Floats from a normal distribution."""
+        return self._draw(NORMAL, shape, (mean, stddev), dtype, device)
+
+    def integers(
+        self,
+        shape: ShapeLike = (),
+        minval: TensorLike = 0,
+        maxval: TensorLike = None,
+        dtype: Any = None,
+        *,
+        device: Device = None,
+    ) -> Tensor:
+        """Integers spread evenly from `minval` up to but not including `maxval`, which is required."""
+        if maxval is None:
+            raise TypeError("integers needs maxval, as in integers(shape, 0, 10)")
+        return self._draw(INTEGERS, shape, (minval, maxval), dtype, device)
+
+    def permutation(self, x: int | TensorLike, /) -> Tensor:
+        """The rows of a tensor, or the indices below an integer, in random order."""
+        rows = filling.arange(int(x), dtype="int64") if isinstance(x, numbers.Integral) else x
+        return apply(PERMUTATION, rows, *self._key())
+
+
+class _GlobalGenerator(Generator):
+    """Draws from the stream of the current context, which `set_global_seed` starts afresh."""
+
+    def _key(self) -> tuple[int, int]:
+        seed, counter = context()._random
+        return seed, next(counter)
+
+
+_global = _GlobalGenerator()
+uniform, normal, integers, permutation = (_global.uniform, _global.normal, _global.integers, _global.permutation)

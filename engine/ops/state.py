@@ -1,0 +1,38 @@
+"""The ops behind variables and in-place updates."""
+
+from typing import Any
+
+from eagre.devices.errors import FailedPreconditionError
+from eagre.devices.kernels.state import check_assignable
+from eagre.devices.specs import Spec
+from eagre.engine.dispatch import apply
+from eagre.engine.op import Op
+from eagre.engine.planning import Beside
+from eagre.engine.tensor import Tensor
+
+
+def _read_uninitialized() -> Spec:
+    raise FailedPreconditionError("the variable is uninitialized; assign to it before reading it")
+
+
+def _assign(*values: Spec, spec: Spec, fresh: bool) -> list[Spec]:
+    return [spec, spec]
+
+
+def _conform(x: Spec, *like: Spec, spec: Spec) -> Spec:
+    if x.ranked and spec.ranked:
+        check_assignable(x, spec)
+    return spec
+
+
+READ_UNINITIALIZED = Op("read_variable", _read_uninitialized)
+ASSIGN = Op("assign", _assign, count=lambda attrs: 2, any_rank=True)
+CONFORM = Op("conform", _conform, any_rank=True)
+
+
+def conformed(new: Tensor, spec: Spec, old: Any) -> Tensor:
+    """`new` as the next value of something of this spec. If that is not all known, `old` has it."""
+    if spec.complete and new._spec.complete and new._spec == spec:
+        return new
+    like = () if spec.complete else (old,)
+    return apply(CONFORM, new, *like, spec=spec, device=Beside(new._value.kind))

@@ -1,0 +1,54 @@
+"""A context's options, which are fixed, and its settings, which may change at any time."""
+
+import operator
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+DevicePolicy = Literal["silent", "warn", "explicit"]
+MAX_CPU_DEVICES = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    address: str | None = None
+    cpu_devices: int = 1
+    memory_limit: int | None = None
+    default_precision: int = 32
+    synchronous: bool = False
+    soft_device_placement: bool = True
+    log_device_placement: bool = False
+    device_policy: DevicePolicy = "silent"
+
+    def __post_init__(self) -> None:
+        check_count("cpu_devices", self.cpu_devices, 1, MAX_CPU_DEVICES)
+        if self.memory_limit is not None:
+            check_count("memory_limit", self.memory_limit, 1, 2**63)
+        _check_choice("default_precision", self.default_precision, (32, 64))
+        _check_choice("device_policy", self.device_policy, ("silent", "warn", "explicit"))
+        for name in ("synchronous", "soft_device_placement", "log_device_placement"):
+            _check_choice(name, getattr(self, name), (False, True))
+        if not isinstance(self.address, str | None):
+            raise TypeError(f"address must be a string such as 'auto' or 'host:6379', not {self.address!r}")
+
+    def differences(self, other: "Options") -> str:
+        pairs = ((field.name, getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
+        return ", ".join(f"{name} is {ours!r}, not {theirs!r}" for name, ours, theirs in pairs if ours != theirs)
+
+
+def make_options(given: dict[str, Any]) -> Options:
+    names = [field.name for field in fields(Options)]
+    if unknown := sorted(set(given) - set(names)):
+        raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(names)}")
+    return Options(**given)
+
+
+def check_count(name: str, value: Any, least: int, most: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not least <= operator.index(value) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,148 @@
+"""Decides, once for each line and kind of input, what an op's outputs are and where it runs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from eagre.actors.placement import Question
+from eagre.devices.dtypes import WEAK_TYPES, dtype_name
+from eagre.devices.errors import InvalidArgumentError, OpError
+from eagre.devices.failures import Diagnosis, diagnose
+from eagre.devices.instructions import Role, Step
+from eagre.devices.names import parse_name, parse_request
+from eagre.devices.specs import UNKNOWN, Spec
+from eagre.engine.lane import Lane
+from eagre.engine.op import Op
+from eagre.engine.runtime import Runtime
+from eagre.engine.scope import Scope
+from eagre.engine.sites import site_of
+from eagre.engine.value import Kind, kind_of
+
+MAX_RANK = 64
+
+
+class Late(NamedTuple):
+    """Stands for an attribute that is a tensor, which follows the other operands."""
+
+
+class Beside(NamedTuple):
+    """As `device`, places an op where a value of this kind is, no more deliberately than that value."""
+
+    kind: Kind
+
+
+class Plan:
+    __slots__ = ("code", "issuer", "kind", "kinds", "lane", "lane_index", "moves", "step", "synchronous")
+
+    step: Step
+    code: bytes
+    lane: Lane
+    lane_index: int
+    kinds: list[Kind]  # of the outputs
+    kind: Kind | None  # of the only output, if running the op takes nothing but its record
+    moves: dict[int, bool]  # the operands that are on other devices, and whether to warn of each
+    synchronous: bool
+    issuer: CodeType  # kept alive because its id is in the plan's key
+
+
+def make_plan(
+    runtime: Runtime, op: Op, operands: Sequence[Kind | type], attrs: dict[str, Any], scope: Scope, frame: FrameType
+) -> Plan:
+    """`operands` has a `Kind` for each tensor and the class of each immediate."""
+    options, attrs = runtime.options, dict(attrs)
+    device = attrs.pop("device", None)
+    if op.needs_precision:
+        attrs["precision"] = options.default_precision
+    late = tuple(name for name, value in attrs.items() if type(value) is Late)
+    specs = [operand.spec if isinstance(operand, Kind) else _immediate(operand) for operand in operands]
+    outputs, refusal = _predict(op, specs, attrs, late)
+    data = [kind for kind in operands[: len(operands) - len(late)][: op.data] if isinstance(kind, Kind)]
+    lane, reason, deliberate = _place(runtime, op, data, outputs, device, scope)
+
+    plan = Plan()
+    roles = tuple(Role.VALUE if isinstance(operand, Kind) else Role.IMMEDIATE for operand in operands)
+    attrs = {name: value for name, value in attrs.items() if name not in late}
+    plan.step = Step(op.name, attrs, roles, tuple(specs), outputs, lane.device, reason, site_of(frame), late, refusal)
+    plan.code, plan.lane, plan.lane_index, plan.issuer = plan.step.encode(), lane, lane.index, frame.f_code
+    plan.kinds = [kind_of(runtime, spec, lane, deliberate, op.host_data) for spec in outputs]
+    plan.moves = {
+        position: position < len(operands) - len(late) and _judge_move(runtime, op, kind, lane)
+        for position, kind in enumerate(operands)
+        if isinstance(kind, Kind) and kind.lane is not lane
+    }
+    plan.synchronous = options.synchronous or scope.synchronous
+    plain = not (plan.moves or plan.synchronous or options.log_device_placement or op.count or op.host_data)
+    plan.kind = plan.kinds[0] if plain else None
+    return plan
+
+
+def _immediate(python_type: type) -> Spec:
+    return Spec(python_type, ()) if python_type in WEAK_TYPES else UNKNOWN
+
+
+def _predict(
+    op: Op, specs: list[Spec], attrs: dict[str, Any], late: tuple[str, ...]
+) -> tuple[tuple[Spec, ...], Diagnosis | None]:
+    """The outputs' specs, or why the op must fail."""
+    unknown = (UNKNOWN,) * (op.count(attrs) if op.count else 1)
+    if late == ("shape",) and specs[-1].complete and specs[-1].ndim <= 1:  # its length is the rank
+        specs, attrs = specs[:-1], attrs | {"shape": (None,) * min(MAX_RANK + 1, *specs[-1].shape or (1,))}
+    elif late:
+        return unknown, None
+    if not op.any_rank and not all(spec.ranked for spec in specs):
+        return unknown, None
+    try:
+        predicted = op.rule(*specs, **attrs)
+        outputs = tuple(predicted) if isinstance(predicted, list) else (predicted,)
+        if any(spec.shape is not None and spec.ndim > MAX_RANK for spec in outputs):
+            raise ValueError(f"a tensor has at most {MAX_RANK} dimensions")
+    except (ValueError, IndexError, OpError) as error:
+        return unknown, diagnose(error)
+    except TypeError as error:
+        raise TypeError(f"{op.name}: {error}") from None
+    return outputs, None
+
+
+def _place(
+    runtime: Runtime, op: Op, data: list[Kind], outputs: tuple[Spec, ...], device: Any, scope: Scope
+) -> tuple[Lane, str, bool]:
+    """The op's device, the reason for it, and whether it was chosen on purpose."""
+    dtypes = frozenset(
+        dtype_name(spec.dtype) for spec in ([kind.spec for kind in data] or outputs) if spec.dtype is not None
+    )
+    question = Question(op.name, dtypes, runtime.options.soft_device_placement, host_data=op.host_data)
+    votes: Counter[str] = Counter()
+    for kind in data:
+        if kind.deliberate:
+            votes[kind.lane.device] += kind.spec.nbytes
+    deliberate = True
+    if isinstance(device, Beside):
+        question, deliberate = (question._replace(pinned=parse_name(device.kind.lane.device)), device.kind.deliberate)
+    elif device is not None:
+        question = question._replace(pinned=parse_request(device))
+    elif scope.device is not None:
+        question = question._replace(scope=scope.device)
+    elif votes:
+        question = question._replace(inputs_on=parse_name(max(votes, key=votes.__getitem__)))
+    else:
+        deliberate = False
+    placement = runtime.place(question)
+    if placement.device is None:
+        raise InvalidArgumentError(f"cannot be placed: {placement.reason}", op.name)
+    return runtime.lane(str(placement.device)), placement.reason, deliberate
+
+
+def _judge_move(runtime: Runtime, op: Op, kind: Kind, target: Lane) -> bool:
+    """Applies the copy policy to an input on another device: raises, or says whether to warn."""
+    policy = runtime.options.device_policy
+    if op.copies or policy == "silent" or (kind.host_data and not kind.deliberate):
+        return False
+    if policy == "explicit":
+        raise InvalidArgumentError(
+            f"an input is on {kind.lane.device} but the op is on {target.device}, and device_policy is "
+            "'explicit'. Copy it first with .to_device(), .cpu() or .gpu()",
+            op.name,
+            target.device,
+        )
+    return True

@@ -1,0 +1,69 @@
+"""Reading values: where results, and failures, come back to the caller."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.failures import Failure
+from eagre.devices.instructions import Request
+from eagre.devices.specs import Spec
+from eagre.engine.lane import Lane
+from eagre.engine.promise import FOREVER, Deadline
+from eagre.engine.requests import request_all
+from eagre.engine.runtime import Runtime
+from eagre.engine.value import Value
+
+_BYTES_PER_THREAD = 8 * 1024 * 1024
+
+
+def fetch(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Any]:
+    """The values as NumPy arrays, which may be read-only views of the object store."""
+    return _ask("fetch", values, deadline)
+
+
+def resolve_specs(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Spec]:
+    """Waits for the values, and replaces what was predicted of them by what is true."""
+    specs = _ask("describe", values, deadline)
+    for value, spec in zip(values, specs, strict=True):
+        if not value.kind.spec.complete:
+            value.kind = value.kind.with_spec(value.runtime, spec)
+    return specs
+
+
+def object_ref(value: Value) -> Any:
+    if not hasattr(value, "ref"):
+        sender, lane, request = value.runtime.sender, value.kind.lane, Request("publish", (value.id,))
+        value.ref = sender.run(lambda: sender.send(lane, request)).reply.ref
+    value.runtime.sender.check_open()
+    return value.ref
+
+
+def _ask(method: str, values: Sequence[Value], deadline: Deadline) -> list[Any]:
+    """One answer for each value, in one round trip for each device. Raises the earliest root cause."""
+    wanted: dict[Runtime, dict[Lane, list[int]]] = {}
+    for value in values:
+        wanted.setdefault(value.runtime, {}).setdefault(value.kind.lane, []).append(value.id)
+    answers: dict[tuple[Lane, int], Any] = {}
+    for runtime, lanes in wanted.items():
+        requests = [(lane, Request(method, tuple(ids))) for lane, ids in lanes.items()]
+        for (lane, ids), reply in zip(lanes.items(), request_all(runtime, requests, deadline), strict=True):
+            for position, id in enumerate(ids):
+                answers[lane, id] = reply if type(reply) is Failure else reply[position]
+    if failures := [answer for answer in answers.values() if type(answer) is Failure]:
+        raise min(failures, key=lambda failure: failure.precedence).surface()
+    return [answers[value.kind.lane, value.id] for value in values]
+
+
+def owned_copy(array: Any) -> Any:
+    """A writable copy. A large one is shared among threads, as touching fresh pages is most of its cost."""
+    threads = min(array.nbytes // _BYTES_PER_THREAD, os.cpu_count() or 1, 8)
+    if threads < 2 or array.dtype.hasobject:
+        return array.copy()
+    copy = np.empty(array.shape, array.dtype)
+    parts = (np.array_split(whole.reshape(-1), threads) for whole in (copy, array))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(np.copyto, *parts))
+    return copy

@@ -1,0 +1,91 @@
+"""Asking devices for something, and waiting for the answer in a way that cannot hang."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from eagre.actors import scheduler_state as events
+from eagre.devices.errors import UnavailableError
+from eagre.devices.failures import Failure
+from eagre.devices.instructions import Request
+from eagre.engine.lane import Call, Lane
+from eagre.engine.promise import FOREVER, Deadline
+from eagre.engine.runtime import Runtime, wait_for
+
+_READS = ("fetch", "describe")
+_CONTROL_SECONDS = 0.05
+
+
+def request_all(runtime: Runtime, requests: Sequence[tuple[Lane, Request]], deadline: Deadline = FOREVER) -> list[Any]:
+    """Each device's answer, after its pending ops; from a dead device, a `Failure` instead."""
+    sender = runtime.sender
+    calls = sender.run(lambda: [sender.send(lane, request) for lane, request in requests])
+    return [_answer(runtime, call, request, deadline) for call, (_, request) in zip(calls, requests, strict=True)]
+
+
+def request_one(runtime: Runtime, lane: Lane, request: Request, deadline: Deadline = FOREVER) -> Any:
+    return raise_failure(request_all(runtime, [(lane, request)], deadline)[0])
+
+
+def raise_failure(answer: Any) -> Any:
+    if type(answer) is Failure:
+        raise answer.surface()
+    return answer
+
+
+def control(runtime: Runtime, lane: Lane, method: str, *args: Any) -> Call:
+    """Calls a method that the device answers even while a kernel runs."""
+
+    def call() -> Call:
+        if lane.entries or not lane.started:
+            runtime.sender.send(lane)
+        return Call(lane, lane.epoch, 0, runtime.cluster.call(lane.device, method, *args))
+
+    return runtime.sender.run(call)
+
+
+def _answer(runtime: Runtime, call: Call, request: Request, deadline: Deadline) -> Any:
+    lane, overtaking = call.lane, None
+    try:
+        while True:
+            with suppress(TimeoutError):
+                answer = call.reply.get(deadline.remaining())
+                lane.finished = max(lane.finished, call.number)
+                return answer if answer is not None or overtaking is None else wait_for(overtaking.reply)
+            # The values may exist already, with only later, slower ops between them and this read.
+            if request.method in _READS:
+                overtaking = overtaking or control(runtime, lane, "overtake", runtime.client, call.number, request)
+                if overtaking.reply.done(_CONTROL_SECONDS):
+                    if (answer := wait_for(overtaking.reply)) is not None:
+                        return answer
+                    overtaking = None
+            deadline.check(f"the work on {lane.device}")
+    except UnavailableError as error:
+        return runtime.mourn(call, error.message)
+
+
+def is_ready(runtime: Runtime, lane: Lane, id: int) -> bool:
+    """Whether a read would not have to wait. A device that is still starting has nothing ready."""
+    if id < lane.lost_below:
+        return True
+    call = control(runtime, lane, "holds", runtime.client, id)
+    try:
+        return call.reply.get()
+    except TimeoutError:
+        return False
+    except UnavailableError as error:
+        runtime.mourn(call, error.message)
+        return True
+
+
+def settle(runtime: Runtime, deadline: Deadline = FOREVER) -> tuple[Failure | None, int]:
+    """Waits for all pending ops. Returns the earliest unread failure, and how many there are."""
+    lanes = runtime.sender.run(lambda: [lane for lane in runtime.sender.lanes if lane.started or lane.entries])
+    for unreported in request_all(runtime, [(lane, Request("settle")) for lane in lanes], deadline):
+        if type(unreported) is list and unreported:
+            runtime.ask(events.OpsFailed(tuple(unreported)))
+    return unread(runtime)
+
+
+def unread(runtime: Runtime) -> tuple[Failure | None, int]:
+    return runtime.ask(events.UnreadAsked(runtime.client))

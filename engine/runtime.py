@@ -1,0 +1,126 @@
+"""The inside of a context: its actors, its sender and its caches.
+
+Threads, logs and stored errors hold this, and it never points to the context, a tensor or a frame.
+So a context lives exactly as long as its users.
+"""
+
+import threading
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from eagre.actors import private_ray
+from eagre.actors import scheduler_state as events
+from eagre.actors.placement import Placement, Question
+from eagre.devices import failures
+from eagre.devices.errors import UnavailableError
+from eagre.devices.failures import Failure
+from eagre.devices.names import LOCAL_CPU, DeviceName
+from eagre.engine.lane import Call, Lane
+from eagre.engine.options import Options
+from eagre.engine.promise import FOREVER, Deadline
+from eagre.engine.sender import Sender
+
+if TYPE_CHECKING:
+    from eagre.actors.cluster import Reply
+    from eagre.engine.planning import Plan
+
+
+class Runtime:
+    def __init__(self, options: Options) -> None:
+        session = private_ray.connect(options.address)
+        from eagre.actors.cluster import Cluster  # imports Ray, which `import eagre` must not
+
+        self.options = options
+        self.client = uuid.uuid4().hex[:12]
+        self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.kinds: dict[tuple[Any, ...], Any] = {}
+        self.devices: list[DeviceName] = []
+        self._placements: dict[Question, Placement] = {}
+        self._lanes: dict[str, Lane] = {}
+        self._lane_lock = threading.Lock()
+        self._local_cpus = 0
+        self.cluster = Cluster(session)
+        self.sender = Sender(self.client, self.cluster, self._start_device)
+        failures.witnesses[self.client] = self._note_read
+
+    def configure(self, options: Options, local_cpus: int) -> None:
+        """Applies new settings or a new number of CPU devices, and forgets what depended on the old."""
+        self.options = options
+        if local_cpus != self._local_cpus:
+            self._local_cpus = local_cpus
+            self.devices = [LOCAL_CPU._replace(number=number) for number in range(local_cpus)]
+            self.sender.run(self._announce_devices)
+        # New tables, not cleared ones: a plan that another thread is making belongs to the old.
+        self._placements = {}
+        self.plans = {}
+
+    def lane(self, device: str) -> Lane:
+        if device not in self._lanes:
+            with self._lane_lock:
+                lanes = self.sender.lanes
+                if not any(lane.device == device for lane in lanes):
+                    lanes.append(Lane(len(lanes), device))
+                self._lanes = {lane.device: lane for lane in lanes}
+        return self._lanes[device]
+
+    def place(self, question: Question) -> Placement:
+        placements = self._placements
+        if question not in placements:
+            placements[question] = self.ask(events.PlacementAsked(question))
+        return placements[question]
+
+    def ask(self, event: events.Event, deadline: Deadline = FOREVER) -> Any:
+        """Sends the scheduler an event, after the ops so far, and waits for the answer."""
+        try:
+            return wait_for(self.sender.run(lambda: self.cluster.tell(event)), deadline, "the scheduler")
+        except UnavailableError as error:
+            raise UnavailableError(f"the scheduler died; start a new context to go on ({error})") from None
+
+    def mourn(self, call: Call, cause: str) -> Failure:
+        """Has the device that died during a call replaced, and returns the failure of all that it held."""
+        lane = call.lane
+        message = f"{lane.device} died, and the tensors that it held are lost ({cause})"
+        candidate = Failure(self.client, next(self.sender.ids), UnavailableError, message, None, lane.device)
+        loss = lane.losses.setdefault(call.epoch, candidate)
+        epoch = self.ask(events.DeviceDied(lane.device, call.epoch, loss))
+
+        def replace_device() -> None:
+            if epoch > lane.epoch:
+                lane.epoch, lane.started, lane.lost_below = epoch, False, next(self.sender.ids)
+
+        self.sender.run(replace_device)
+        return loss
+
+    def close(self, reason: str) -> None:
+        self.sender.close(reason)
+        failures.witnesses.pop(self.client, None)
+        self.plans = {}
+
+    def abandon(self, reason: str) -> None:
+        self.sender.abandon(reason)
+        self.cluster.abandon(reason)
+
+    def _note_read(self, failure: Failure) -> None:
+        self.sender.post(lambda: self.cluster.tell(events.FailureRead(failure.client, failure.id)))
+
+    def _announce_devices(self) -> None:
+        self.cluster.tell(events.DevicesListed(tuple(self.devices)))
+        for lane in self.sender.lanes:
+            if lane.started:
+                self.cluster.call(lane.device, "share_cores", self._local_cpus)
+
+    def _start_device(self, lane: Lane) -> None:
+        from eagre.actors.device import DeviceOptions
+
+        options = DeviceOptions(self.options.memory_limit, self._local_cpus, lane.losses.get(lane.epoch - 1))
+        self.cluster.start_device(lane.device, lane.epoch, options)
+        lane.started = True
+
+
+def wait_for(reply: "Reply", deadline: Deadline = FOREVER, what: str = "a call") -> Any:
+    while True:
+        try:
+            return reply.get(deadline.remaining())
+        except TimeoutError:
+            pass
+        deadline.check(what)

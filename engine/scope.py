@@ -1,0 +1,74 @@
+"""Scopes: what the `with` blocks around an op ask of it. Each thread and asyncio task has its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Protocol
+
+from eagre.devices.names import DeviceName, parse_request
+
+if TYPE_CHECKING:
+    from eagre.engine.context import DeviceRecord
+    from eagre.engine.op import Op
+
+
+class Interpreter(Protocol):
+    """Takes the ops of a scope in place of eager execution, as a tracer does."""
+
+    def apply(self, op: "Op", operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any: ...
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, as part of every op's look-up
+class Scope:
+    device: DeviceName | None = None
+    synchronous: bool = False
+    interpreter: Interpreter | None = None
+
+
+@lru_cache(maxsize=4096)
+def _eager_scope(device: DeviceName | None, synchronous: bool) -> Scope:
+    return Scope(device, synchronous)
+
+
+current_scope: ContextVar[Scope] = ContextVar("eagre_scope", default=_eager_scope(None, False))  # noqa: B039
+
+
+@contextmanager
+def entered(device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None) -> Iterator[None]:
+    scope = _eager_scope(device, synchronous) if interpreter is None else Scope(device, synchronous, interpreter)
+    token = current_scope.set(scope)
+    try:
+        yield
+    finally:
+        current_scope.reset(token)
+
+
+@contextmanager
+def device(name: "str | DeviceRecord") -> Iterator[None]:
+    """Places the ops inside on a device, such as `"CPU:1"`. Nested scopes merge field by field."""
+    outer = current_scope.get()
+    with entered(parse_request(name).within(outer.device or DeviceName()), outer.synchronous, outer.interpreter):
+        yield
+
+
+@contextmanager
+def synchronous() -> Iterator[None]:
+    """Makes the ops inside wait for their results, so that errors raise at the call."""
+    outer = current_scope.get()
+    with entered(outer.device, True, outer.interpreter):
+        yield
+
+
+@contextmanager
+def init_scope() -> Iterator[None]:
+    """Runs the ops inside eagerly, even while a function is being traced."""
+    outer = current_scope.get()
+    with entered(outer.device, outer.synchronous, None):
+        yield
+
+
+def executing_eagerly() -> bool:
+    """Whether ops run now, as they do except while a function is being traced."""
+    return current_scope.get().interpreter is None

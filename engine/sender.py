@@ -1,0 +1,171 @@
+"""The log of pending ops, and the one thread that turns it into Ray calls.
+
+Ctrl-C strikes only the main thread, so a batch that is sent from here is never lost or doubled.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from eagre.devices.errors import FailedPreconditionError
+from eagre.devices.instructions import LANE, OUTPUT, Batch, Record, Request
+from eagre.engine.history import History
+from eagre.engine.lane import Call, Lane
+from eagre.engine.promise import Promise
+
+if TYPE_CHECKING:
+    from eagre.actors.cluster import Cluster
+
+BATCH_ENTRIES = 3072  # ops and frees
+_ALERT_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
+_IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
+_ALERT_TICKS = 20
+
+T = TypeVar("T")
+
+
+class Sender:
+    def __init__(self, client: str, cluster: "Cluster", start_device: Callable[[Lane], None]) -> None:
+        self.client = client
+        self.cluster = cluster
+        # In program order: records, the weak references of dropped values, and jobs for this thread.
+        self.log: list[Any] = []
+        self.live: dict[weakref.ref[Any], Record] = {}
+        self.ids = itertools.count()
+        self.attention = BATCH_ENTRIES  # a caller who finds the log longer than this calls `attend` first
+        self.lanes: list[Lane] = []
+        self.history = History()
+        self.closed: str | None = None
+        self._start_device = start_device
+        self._bell: SimpleQueue[object] = SimpleQueue()
+        self._idle = False
+        self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
+        self._thread.start()
+
+    # For any thread.
+
+    def attend(self) -> None:
+        """Wakes an idle sender, or hands it a full log and waits while too much is in flight."""
+        self.check_open()
+        if self._idle and len(self.log) < BATCH_ENTRIES:
+            self._idle, self.attention = False, BATCH_ENTRIES
+            self._bell.put(None)
+            return
+        # Waiting gives the sender the interpreter at once, instead of at the next thread switch.
+        while (blocker := self.run(self._relieve)) is not None:
+            while not blocker.reply.done(0.1):
+                pass
+
+    def post(self, job: Callable[[], object]) -> None:
+        """Runs a job on the sender thread, soon, and in order with the ops."""
+        self.log.append(job)
+        self._bell.put(None)
+
+    def run(self, job: Callable[[], T]) -> T:
+        """Like `post`, but waits for the job's result."""
+        promise = Promise()
+
+        def keep() -> None:
+            try:
+                promise.keep(job())
+            except Exception as error:
+                promise.fail(error)
+
+        self.check_open()
+        self.post(keep)
+        while not promise.wait(0.1):
+            self.check_open()
+        return promise.result()
+
+    def check_open(self) -> None:
+        if self.closed is not None:
+            raise FailedPreconditionError(self.closed)
+
+    def close(self, reason: str) -> None:
+        self.abandon(reason)
+        self._bell.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(30)
+
+    def abandon(self, reason: str) -> None:
+        self.closed = self.closed or reason
+        self.attention = -1
+
+    # For the sender thread.
+
+    def send(self, lane: Lane, request: Request | None = None) -> Call:
+        """Sends a lane's pending entries as one batch."""
+        if not lane.started:
+            self._start_device(lane)
+        payload = Batch(self.client, lane.sent + 1, lane.entries, request).encode()
+        if lane.entries:
+            self.history.add(next(self.ids), payload)
+        arguments = (payload, lane.refs) if lane.refs else (payload,)
+        return lane.launch(self.cluster.call(lane.device, "run", *arguments), len(payload))
+
+    def flush(self) -> None:
+        for lane in self.lanes:
+            if lane.entries:
+                self.send(lane)
+
+    def _relieve(self) -> Call | None:
+        self.flush()
+        self.attention = BATCH_ENTRIES
+        return self._blocker()
+
+    def _blocker(self) -> Call | None:
+        blocker = next(filter(None, map(Lane.blocker, self.lanes)), None)
+        if blocker is not None:
+            self._idle, self.attention = False, -1
+        return blocker
+
+    def _serve(self) -> None:
+        quiet_ticks = 0
+        try:
+            while self.closed is None:
+                try:
+                    self._bell.get(timeout=_IDLE_SECONDS if self._idle else _ALERT_SECONDS)
+                    rung = True
+                except Empty:
+                    rung = False
+                self.cluster.check()
+                quiet_ticks = 0 if rung or self.log else quiet_ticks + 1
+                self._drain(flush=not rung)
+                for lane in self.lanes:
+                    lane.retire(ask=quiet_ticks > 1)
+                if self._blocker() is None and quiet_ticks > _ALERT_TICKS:
+                    self._idle, self.attention = True, -1
+        except FailedPreconditionError as error:
+            self.abandon(error.message)
+        except BaseException as error:
+            self.abandon(f"this context stopped after an internal error: {error!r}")
+            raise
+        finally:
+            self.cluster.close(str(self.closed))
+            self.abandon(str(self.closed))
+            self.log.clear()
+            self.live.clear()
+            self.lanes.clear()
+            self.history = History()
+
+    def _drain(self, flush: bool) -> None:
+        count = len(self.log)
+        entries = self.log[:count]
+        del self.log[:count]
+        queues = [lane.entries.append for lane in self.lanes]  # a lane is listed before any op names it
+        release, reference = self.live.pop, weakref.ref
+        for entry in entries:
+            if type(entry) is tuple:
+                queues[entry[LANE]](entry)
+            elif type(entry) is reference:
+                if (record := release(entry, None)) is not None:
+                    queues[record[LANE]](record[OUTPUT])
+            else:
+                entry()
+        # Frees alone wait for the timer: sent at once, they would double the calls of a loop that reads.
+        for lane in self.lanes:
+            if lane.entries and (flush or any(type(entry) is tuple for entry in lane.entries)):
+                self.send(lane)

@@ -1,0 +1,27 @@
+"""Finds the source line that issued an op."""
+
+import linecache
+import os
+from types import FrameType
+
+from eagre.devices.failures import Site
+
+_ENGINE = os.path.dirname(__file__) + os.sep
+
+user_files: set[str] = set()  # files known to lie outside eagre; dispatch tests this before it walks
+
+
+def issuing_frame(frame: FrameType) -> FrameType:
+    """The innermost frame outside eagre."""
+    while frame.f_code.co_filename.startswith(_ENGINE):
+        if frame.f_back is None:
+            return frame
+        frame = frame.f_back
+    user_files.add(frame.f_code.co_filename)
+    return frame
+
+
+def site_of(frame: FrameType) -> Site:
+    """Reads the line now, once per plan: a file or notebook cell may change before an error is shown."""
+    code, lineno = frame.f_code, frame.f_lineno
+    return Site(code.co_filename, lineno, code.co_name, linecache.getline(code.co_filename, lineno).strip()[:400])

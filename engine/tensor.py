@@ -1,0 +1,348 @@
+"""The tensor: a handle on a remote value."""
+
+from __future__ import annotations
+
+import math
+import sys
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import numpy as np
+
+from eagre.actors import private_ray
+from eagre.devices.dtypes import WEAK_TYPES, DType
+from eagre.devices.specs import Spec
+from eagre.engine import reading
+from eagre.engine.op import Op
+from eagre.engine.ops import ufuncs
+from eagre.engine.promise import Deadline
+from eagre.engine.provenance import Provenance
+from eagre.engine.requests import is_ready
+from eagre.engine.shapes import TensorShape
+from eagre.engine.value import Value
+
+if TYPE_CHECKING:
+    from eagre.engine.context import DeviceRecord
+
+TensorLike: TypeAlias = Any  # a tensor, or anything that `asarray` takes
+_Binary: TypeAlias = Callable[["Tensor", Any], "Tensor"]
+_COMPARABLE = (int, float, complex, str, list, tuple, range, np.ndarray, np.generic)
+
+
+def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
+    """An elementwise op's operator, its reflection and its in-place form."""
+    op = ufuncs.OPS[name]
+
+    def forward(self: Tensor, other: TensorLike, /) -> Tensor:
+        return apply(op, self, other)
+
+    def reflected(self: Tensor, other: TensorLike, /) -> Tensor:
+        return apply(op, other, self)
+
+    def in_place(self: Tensor, other: TensorLike, /) -> Tensor:
+        return self._update(op, other)
+
+    return forward, reflected, in_place
+
+
+class Tensor:
+    """An immutable array on a device. Ops on it return at once; reading it waits, and raises if it failed."""
+
+    __slots__ = ("__dict__", "__weakref__", "_value")
+
+    _value: Value
+
+    def __init__(self, data: TensorLike) -> None:
+        self._value = creation.asarray(data)._value
+
+    @staticmethod
+    def _around(value: Value) -> Tensor:
+        tensor = object.__new__(Tensor)
+        tensor._value = value
+        return tensor
+
+    @property
+    def _spec(self) -> Spec:
+        """What is known without waiting."""
+        return self._value.kind.spec
+
+    def _update(self, op: Op, *operands: Any, **attrs: Any) -> Self:
+        """Rebinds this handle to the result of an op on it, which must keep its spec."""
+        self._value = state.conformed(apply(op, self, *operands, **attrs), self._spec, self)._value
+        return self
+
+    # What it is.
+
+    @property
+    def dtype(self) -> DType:
+        """The element type. Like `shape`, it waits only if the op could not predict it."""
+        dtype = self._spec.dtype
+        return reading.resolve_specs([self._value])[0].dtype if dtype is None else dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The sizes, as a `TensorShape`. It waits only if they depend on data, or the op failed."""
+        shape = self._spec.shape
+        if shape is None or None in shape:
+            shape = reading.resolve_specs([self._value])[0].shape
+        return TensorShape(shape)  # type: ignore[return-value]
+
+    @property
+    def ndim(self) -> int:
+        shape = self._spec.shape
+        return len(self.shape if shape is None else shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def get_shape(self) -> TensorShape:
+        return TensorShape(self.shape)
+
+    def set_shape(self, shape: Sequence[int | None] | None) -> None:
+        """Raises `ValueError` unless the tensor has this shape, in which `None` matches any size."""
+        if shape is not None and not Spec(None, tuple(shape)).admits(Spec(None, self.shape)):
+            raise ValueError(f"the tensor's shape {self.shape} is not compatible with {tuple(shape)}")
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("a scalar tensor has no len() and cannot be iterated")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[position] for position in range(len(self)))
+
+    def ref(self) -> TensorRef:
+        """A hashable stand-in for this tensor, for sets and dictionary keys."""
+        return TensorRef(self)
+
+    # Where it is, and where it came from.
+
+    @property
+    def device(self) -> str:
+        """The full name of the device on which its op was placed."""
+        return self._value.kind.lane.device
+
+    @property
+    def backing_device(self) -> str:
+        """The full name of the device whose memory holds its bytes."""
+        return self.device
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance(self._value.runtime, self._value.record)
+
+    def to_device(self, device: str | DeviceRecord, /, *, stream: None = None) -> Tensor:
+        """A copy on exactly that device, whatever the scope and the copy policy."""
+        if stream is not None:
+            raise ValueError("eagre orders its own work, so stream must be None")
+        if device is None:
+            raise TypeError("to_device needs a device's name, such as 'CPU:0'")
+        return manipulation.copy_to(self, device)
+
+    def cpu(self, i: int = 0) -> Tensor:
+        return self.to_device(f"CPU:{i}")
+
+    def gpu(self, i: int = 0) -> Tensor:
+        return self.to_device(f"GPU:{i}")
+
+    # Reading it.
+
+    def numpy(self, timeout: float | None = None, *, copy: bool = True) -> np.ndarray[Any, Any]:
+        """Waits for the value. The array is the caller's own; with `copy=False` it may be read-only."""
+        (array,) = reading.fetch([self._value], Deadline(timeout))
+        return reading.owned_copy(array) if copy and not array.flags.writeable else array
+
+    def item(self) -> Any:
+        return self.numpy(copy=False).item()
+
+    def tolist(self) -> Any:
+        return self.numpy(copy=False).tolist()
+
+    def ready(self) -> bool:
+        """Whether the op has ended, well or badly."""
+        value = self._value
+        return is_ready(value.runtime, value.kind.lane, value.id)
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Waits for the value without fetching it, and raises if its op failed."""
+        reading.resolve_specs([self._value], Deadline(timeout))
+        return self
+
+    def object_ref(self) -> Any:
+        """A `ray.ObjectRef` of the value as a NumPy array, at once. `ray.get` raises if the op failed."""
+        return reading.object_ref(self._value)
+
+    def __await__(self) -> Generator[Any, None, np.ndarray[Any, Any]]:
+        return _read_when_ready(Tensor._around(self._value)).__await__()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return np.asarray(self.numpy(copy=copy is not False), dtype)
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use eg.any or eg.all")
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self._real_scalar("int"))
+
+    def __float__(self) -> float:
+        return float(self._real_scalar("float"))
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar("complex"))
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu":
+            raise TypeError(f"only an integer tensor can be used as an index, not {self._spec}")
+        return self._scalar("an index")
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._scalar("a formatted number"), format_spec) if format_spec else str(self)
+
+    def __repr__(self) -> str:
+        return display.describe(self)
+
+    def _scalar(self, target: str) -> Any:
+        if self.ndim:
+            raise TypeError(f"only a scalar tensor can become {target}; this one has shape {self.shape}")
+        return self.item()
+
+    def _real_scalar(self, target: str) -> Any:
+        scalar = self._scalar(target)
+        if isinstance(scalar, complex):
+            warnings.warn(f"{target}() drops the imaginary part", np.exceptions.ComplexWarning, stacklevel=3)
+            return scalar.real
+        return scalar
+
+    # Operators. In place, they rebind this handle; no other tensor ever changes.
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __lt__ = _operators("less")[0]
+    __le__ = _operators("less_equal")[0]
+    __gt__ = _operators("greater")[0]
+    __ge__ = _operators("greater_equal")[0]
+    __hash__ = None  # type: ignore[assignment]
+    __array_ufunc__ = None  # so that `ndarray + tensor` comes here too
+
+    def __eq__(self, other: object, /) -> Tensor:  # type: ignore[override]
+        comparable = isinstance(other, (Tensor, *_COMPARABLE))
+        return apply(ufuncs.OPS["equal"], self, other) if comparable else NotImplemented
+
+    def __ne__(self, other: object, /) -> Tensor:  # type: ignore[override]
+        comparable = isinstance(other, (Tensor, *_COMPARABLE))
+        return apply(ufuncs.OPS["not_equal"], self, other) if comparable else NotImplemented
+
+    def __neg__(self) -> Tensor:
+        return apply(ufuncs.OPS["negative"], self)
+
+    def __pos__(self) -> Tensor:
+        return apply(ufuncs.OPS["positive"], self)
+
+    def __abs__(self) -> Tensor:
+        return apply(ufuncs.OPS["abs"], self)
+
+    def __invert__(self) -> Tensor:
+        return apply(ufuncs.OPS["bitwise_invert"], self)
+
+    def __matmul__(self, other: TensorLike, /) -> Tensor:
+        return linear_algebra.matmul(self, other)
+
+    def __rmatmul__(self, other: TensorLike, /) -> Tensor:
+        return linear_algebra.matmul(other, self)
+
+    def __imatmul__(self, other: TensorLike, /) -> Self:
+        return self._update(linear_algebra.MATMUL, other, transpose_a=False, transpose_b=False)
+
+    def __getitem__(self, key: Any, /) -> Tensor:
+        pattern, operands = indexing.split_key(key)
+        return apply(indexing.GETITEM, self, *operands, pattern=pattern)
+
+    def __setitem__(self, key: Any, value: TensorLike, /) -> None:
+        pattern, operands = indexing.split_key(key)
+        if not isinstance(value, Tensor) and type(value) not in WEAK_TYPES:
+            with self._value.context.as_default():
+                value = creation.assignable(value, self._spec.dtype)
+        self._update(indexing.SETITEM, value, *operands, pattern=pattern)
+
+    @property
+    def T(self) -> Tensor:
+        """The tensor with its axes reversed."""
+        return apply(manipulation.PERMUTE_DIMS, self, axes=None)
+
+    @property
+    def mT(self) -> Tensor:
+        """The tensor with its last two axes swapped."""
+        return linear_algebra.matrix_transpose(self)
+
+    # Other protocols.
+
+    def __copy__(self) -> Tensor:
+        return Tensor._around(self._value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if private_ray.is_serializing():
+            raise TypeError("a tensor cannot pass through Ray by itself; pass t.object_ref()")
+        return sys.modules["eagre"].Tensor, (self.numpy(),)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        return sys.modules["eagre"]
+
+
+Tensor.__module__ = "eagre"
+
+
+class TensorRef:
+    """Compares and hashes by the identity of its tensor."""
+
+    __slots__ = ("__weakref__", "_tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def deref(self) -> Tensor:
+        return self._tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorRef) and other._tensor is self._tensor
+
+    def __hash__(self) -> int:
+        return id(self._tensor)
+
+
+async def _read_when_ready(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """Waits in short steps, so that a cancelled task leaves no thread waiting."""
+    import asyncio
+
+    pause = 0.001
+    while not await asyncio.to_thread(tensor.ready):
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 0.05)
+    return await asyncio.to_thread(tensor.numpy)
+
+
+# These import this module, and are used only once it has loaded.
+from eagre.engine import display  # noqa: E402
+from eagre.engine.dispatch import apply  # noqa: E402
+from eagre.engine.ops import creation, indexing, linear_algebra, manipulation, state  # noqa: E402

@@ -1,0 +1,19 @@
+"""Functions over nested lists, tuples and dicts of tensors."""
+
+from typing import Any
+
+from eagre.engine import reading
+from eagre.engine.promise import Deadline
+from eagre.engine.tensor import Tensor
+
+
+def get(tree: Any, timeout: float | None = None) -> Any:
+    """The same structure with each tensor read as a NumPy array, in one round trip for each device."""
+    import optree  # on first use, to keep `import eagre` quick
+
+    leaves, structure = optree.tree_flatten(tree)
+    positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    arrays = reading.fetch([leaves[position]._value for position in positions], Deadline(timeout))
+    for position, array in zip(positions, arrays, strict=True):
+        leaves[position] = reading.owned_copy(array)
+    return optree.tree_unflatten(structure, leaves)

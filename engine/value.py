@@ -1,0 +1,51 @@
+"""Values: what tensors refer to. A value is immutable, and is freed when nothing refers to it."""
+
+from typing import TYPE_CHECKING, Any
+
+from eagre.devices.instructions import Record
+from eagre.devices.specs import Spec
+from eagre.engine.lane import Lane
+
+if TYPE_CHECKING:
+    from eagre.engine.context import Context
+    from eagre.engine.runtime import Runtime
+
+_MAX_KINDS = 65_536
+
+
+class Kind:
+    """All that dispatch needs to know of an input. Interned, so that it hashes by identity."""
+
+    __slots__ = ("deliberate", "host_data", "lane", "spec")
+
+    def __init__(self, spec: Spec, lane: Lane, deliberate: bool, host_data: bool) -> None:
+        self.spec = spec
+        self.lane = lane
+        self.deliberate = deliberate  # placed on purpose, or derived from such
+        self.host_data = host_data
+
+    def with_spec(self, runtime: "Runtime", spec: Spec) -> "Kind":
+        return kind_of(runtime, spec, self.lane, self.deliberate, self.host_data)
+
+
+def kind_of(runtime: "Runtime", *traits: Any) -> Kind:
+    if (kind := runtime.kinds.get(traits)) is None:
+        if len(runtime.kinds) >= _MAX_KINDS:  # older kinds stay valid; they only share fewer plans
+            runtime.kinds.clear()
+        kind = runtime.kinds[traits] = Kind(*traits)
+    return kind
+
+
+class Value:
+    """Dispatch fills the slots itself, since a constructor call would be a tenth of an op's cost."""
+
+    __slots__ = ("__weakref__", "context", "copies", "id", "kind", "record", "ref", "runtime")
+
+    id: int
+    kind: Kind
+    record: Record  # of the op that made it, so that it outlives the log
+    context: "Context"
+    runtime: "Runtime"
+    # These two are set only once there is something to keep.
+    copies: dict[Lane, "Value"]  # made for ops on other devices
+    ref: Any  # an object reference with the same data

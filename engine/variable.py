@@ -1,0 +1,104 @@
+"""Variables: tensors that can be assigned, and that a failed assignment cannot destroy."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, Self
+
+from eagre.devices.dtypes import as_dtype
+from eagre.devices.specs import Spec
+from eagre.engine.context import context
+from eagre.engine.dispatch import apply
+from eagre.engine.op import Op
+from eagre.engine.ops import arguments, creation, filling, manipulation, state, ufuncs
+from eagre.engine.planning import Beside
+from eagre.engine.tensor import Tensor, TensorLike
+from eagre.engine.value import Kind, Value
+
+
+class Variable(Tensor):
+    """A tensor of fixed spec and device whose value can be replaced.
+
+    After a failed assignment every read raises that failure, until `async_clear_error()` gives the
+    variable back its last good value.
+    """
+
+    __slots__ = ("_good", "_home", "_lock", "_owner")
+
+    _good: Value  # the same object as `_value` while no failure can be hiding in that
+    _home: Kind
+
+    def __init__(self, value: TensorLike, dtype: Any = None) -> None:
+        first = manipulation.identity(creation.asarray(value, dtype=dtype))
+        if not first._spec.complete:
+            first.wait()
+        self._settle(first._value, first._spec)
+        self._value = self._good = first._value
+
+    @classmethod
+    def uninitialized(cls, shape: Sequence[int], dtype: Any = float) -> Self:
+        """A variable whose reads fail with `FailedPreconditionError` until it is assigned."""
+        variable = object.__new__(cls)
+        dtype = as_dtype(dtype, context()._options.default_precision)
+        probe = filling.zeros(0, dtype=dtype)  # placed as the variable should be
+        variable._settle(probe._value, Spec(dtype, arguments.static_shape(shape)))
+        return variable
+
+    def _settle(self, beside: Value, spec: Spec) -> None:
+        self._owner, self._home = beside.context, beside.kind.with_spec(beside.runtime, spec)
+        self._lock = threading.RLock()
+        self._owner._variables[id(self)] = self
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_value":
+            raise AttributeError(f"'Variable' object has no attribute {name!r}")
+        with self._owner.as_default():  # the slot is empty until the first assignment
+            return apply(state.READ_UNINITIALIZED, device=Beside(self._home))._value
+
+    @property
+    def _spec(self) -> Spec:
+        return self._home.spec
+
+    @property
+    def device(self) -> str:
+        return self._home.lane.device
+
+    def read_value(self) -> Tensor:
+        """The present value, which later assignments do not change."""
+        return Tensor._around(self._value)
+
+    def assign(self, value: TensorLike) -> Self:
+        with self._lock, self._owner.as_default():
+            new = state.conformed(creation.assignable(value, self._spec.dtype), self._spec, None)
+            current, good = (self, Tensor._around(self._good)) if hasattr(self, "_good") else (new, new)
+            fresh = current._value is good._value
+            current, good = apply(
+                state.ASSIGN, current, good, new, fresh=fresh, spec=self._spec, device=Beside(self._home)
+            )
+            self._value, self._good = current._value, good._value
+        return self
+
+    def assign_add(self, delta: TensorLike) -> Self:
+        return self._update(ufuncs.OPS["add"], delta)
+
+    def assign_sub(self, delta: TensorLike) -> Self:
+        return self._update(ufuncs.OPS["subtract"], delta)
+
+    def _update(self, op: Op, *operands: Any, **attrs: Any) -> Self:
+        with self._lock:
+            return self.assign(apply(op, self, *operands, **attrs, device=Beside(self._home)))
+
+    def _restore(self) -> None:
+        with self._lock:
+            if hasattr(self, "_good"):
+                self._value = self._good
+
+    def __copy__(self) -> Variable:
+        return Variable(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Variable cannot be pickled, as the copy would not share its state; use v.read_value()")
+
+
+Variable.__module__ = "eagre"

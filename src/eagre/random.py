@@ -1,0 +1,5 @@
+"""Random tensors, repeatable by seed."""
+
+from eagre.engine.ops.random import Generator, integers, normal, permutation, uniform
+
+__all__ = ["Generator", "integers", "normal", "permutation", "uniform"]
