@@ -4,7 +4,6 @@ Only a client's sender thread calls `Cluster`. Any thread may wait on a `Reply`,
 """
 
 import atexit
-import pickle
 import time
 from typing import Any
 
@@ -14,6 +13,7 @@ from eagre.actors import private_ray
 from eagre.actors.device import DeviceActor, DeviceOptions, first_line
 from eagre.actors.scheduler import SchedulerActor
 from eagre.actors.scheduler_state import DeviceStarted, Event
+from eagre.devices.answers import unpack
 from eagre.devices.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
 
 SLICE_SECONDS = 0.1  # Ray notices Ctrl-C late, so no single wait lasts longer
@@ -36,7 +36,7 @@ class Reply:
             raise TimeoutError from None
         except ray.exceptions.RayError as error:
             raise UnavailableError(first_line(error)) from None
-        return pickle.loads(result) if type(result) is bytes else result
+        return unpack(result)
 
     def done(self, timeout: float = 0) -> bool:
         """Whether the call has ended, in any way. It fetches nothing."""
@@ -88,6 +88,13 @@ class Cluster:
 
     def call(self, device: str, method: str, *args: Any) -> Reply:
         return Reply(self, getattr(self._devices[device], method).remote(*args))
+
+    def run(self, device: str, payload: bytes, refs: dict[int, Any]) -> Reply:
+        """Sends a batch. A lone `bytes` argument passes Ray's serializer untouched."""
+        # `run.remote()` ends in this call, after wrappers that add a twentieth to a small op's round trip.
+        arguments = [payload, refs] if refs else [payload]
+        call = self._devices[device]._actor_method_call
+        return Reply(self, call("run", arguments, num_returns=1, max_task_retries=0, enable_task_events=False))
 
     def put(self, array: Any) -> Any:
         try:

@@ -1,7 +1,6 @@
 """The device actor. Batches run in order on one thread, while another answers control calls."""
 
 import os
-import pickle
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,11 +9,12 @@ import numpy as np
 import ray
 
 from eagre.actors.scheduler_state import OpsFailed
+from eagre.devices.answers import pack
 from eagre.devices.dtypes import as_dtype
 from eagre.devices.errors import OpError, UnavailableError
 from eagre.devices.executor import Executor, cancelled
 from eagre.devices.failures import Failure
-from eagre.devices.instructions import INLINE_BYTES, Batch, Request
+from eagre.devices.instructions import Batch, Request
 from eagre.devices.kernels import numpy_kernels
 from eagre.devices.memory import Memory
 from eagre.devices.stream import Stream
@@ -43,7 +43,7 @@ class Device:
         batch = Batch.decode(payload)
         stream = self._stream(batch.client)
         try:
-            return _packed(stream.run(batch, partial(_receive, refs or {})), batch.request)
+            return pack(stream.run(batch, partial(_receive, refs or {})), batch.request)
         finally:  # before the reply, so that whoever has the reply finds the ledger up to date
             self._report(stream.executor.failures)
 
@@ -56,7 +56,7 @@ class Device:
 
     @ray.method(concurrency_group="control")
     def overtake(self, client: str, number: int, request: Request) -> Any:
-        return _packed(self._stream(client).overtake(number, request), request)
+        return pack(self._stream(client).overtake(number, request), request)
 
     @ray.method(concurrency_group="control")
     def holds(self, client: str, id: int) -> bool:
@@ -84,15 +84,6 @@ class Device:
             except ray.exceptions.RayError:
                 return  # they stay here until a scheduler acknowledges them
             failures.clear()
-
-
-def _packed(answer: Any, request: Request | None) -> Any:
-    """Small answers to the client go as bytes, which pass Ray's serializer untouched."""
-    if answer is None or request is None or request.method in ("export", "publish"):
-        return answer
-    if request.method == "fetch" and sum(value.nbytes for value in answer) > INLINE_BYTES:
-        return answer
-    return pickle.dumps(answer, 5)
 
 
 def _receive(refs: dict[int, Any], id: int, is_cancelled: Callable[[], bool]) -> Any:

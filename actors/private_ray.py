@@ -3,7 +3,6 @@
 import faulthandler
 import logging
 import os
-import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -144,7 +143,7 @@ def _ensure_token() -> None:
             path = Path.home() / ".ray" / "auth_token"
             path.parent.mkdir(mode=0o700, exist_ok=True)
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-                file.write(secrets.token_hex(32))
+                file.write(os.urandom(32).hex())
 
 
 @contextmanager

@@ -39,6 +39,10 @@ def round_trip() -> Iterator[Result]:
         def call(self) -> None:
             pass
 
+        def add(self) -> Any:
+            one = np.ones(16, np.float32)
+            return one + one
+
     one = eg.ones(16)
     bare = Bare.remote()
 
@@ -50,9 +54,14 @@ def round_trip() -> Iterator[Result]:
         for _ in range(50):
             ray.get(bare.call.remote())
 
-    mine, peer = medians(ours, theirs, rounds=60, per=50)
+    def by_hand() -> None:
+        for _ in range(50):
+            assert ray.get(bare.add.remote())[0] == 2
+
+    mine, peer, handwritten = medians(ours, theirs, by_hand, rounds=60, per=50)
     ray.kill(bare)
     yield Result("one small op and its read", mine, "bare actor call", peer, 1.25)
+    yield Result("", mine, "an actor that adds", handwritten, None)
 
 
 def matmul() -> Iterator[Result]:
@@ -99,6 +108,7 @@ ray.get(ray.remote(type("Bare", (), {"call": lambda self: 1})).remote().call.rem
 def _seconds(program: str, **environment: str) -> float:
     timed = f"import time\nstart = time.perf_counter()\n{program}\nprint(time.perf_counter() - start)"
     command, variables = [sys.executable, "-c", timed], os.environ | environment
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # the peers were compiled when they were installed
     return float(
         subprocess.run(command, env=variables, capture_output=True, check=True, timeout=120).stdout.split()[-1]
     )

@@ -40,31 +40,31 @@ class Executor:
     def value(self, id: int) -> Any:
         return self.store.values.get(id, self._loss)
 
+    @np.errstate(all="ignore")
     def run(self, entries: Sequence[Entry], receive: Receive) -> None:
         self._entries, self._dying = entries, None
         memory, values, buffers = self.store.memory, self.store.values, self.store.buffers
         steps = self._prepared
         entry: Any
-        with np.errstate(all="ignore"):
-            for entry in entries:
-                if type(entry) is int:
-                    if entry in buffers or entry not in values:
-                        self.store.free(entry)
-                    else:
-                        memory.current -= values.pop(entry).nbytes
+        for entry in entries:
+            if type(entry) is int:
+                if entry in buffers or entry not in values:
+                    self.store.free(entry)
+                else:
+                    memory.current -= values.pop(entry).nbytes
+                continue
+            prepared = steps[entry[STEP]]
+            quick, id = prepared.quick, entry[OUTPUT]
+            current = memory.current + prepared.nbytes
+            # A new peak takes the careful path, which also checks the limit.
+            if quick is not None and current <= memory.peak and id >= self.cancel_below:
+                try:
+                    values[id] = quick(values, entry)
+                    memory.current = current
                     continue
-                prepared = steps[entry[STEP]]
-                quick, id = prepared.quick, entry[OUTPUT]
-                current = memory.current + prepared.nbytes
-                # A new peak takes the careful path, which also checks the limit.
-                if quick is not None and current <= memory.peak and id >= self.cancel_below:
-                    try:
-                        values[id] = quick(values, entry)
-                        memory.current = current
-                        continue
-                    except Exception:  # the careful path finds out why
-                        pass
-                self._run_carefully(prepared, entry, receive)
+                except Exception:  # the careful path finds out why
+                    pass
+            self._run_carefully(prepared, entry, receive)
         self._entries, self._dying = (), None
 
     def _run_carefully(self, prepared: Prepared, record: Record, receive: Receive) -> None:

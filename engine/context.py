@@ -3,7 +3,7 @@
 import itertools
 import logging
 import operator
-import secrets
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ class Context:
         self._closed: str | None = None
         self._lock = threading.Lock()
         self._variables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._random = (secrets.randbits(64), itertools.count())
+        self._random = (int.from_bytes(os.urandom(8)), itertools.count())
 
     @property
     def _runtime(self) -> Runtime:

@@ -3,7 +3,6 @@
 from sys import _getframe
 from types import FrameType
 from typing import Any
-from weakref import ref
 
 from eagre.devices.dtypes import WEAK_TYPES
 from eagre.engine import eager
@@ -11,6 +10,7 @@ from eagre.engine.context import context
 from eagre.engine.op import Op
 from eagre.engine.planning import Late, make_plan
 from eagre.engine.scope import current_scope
+from eagre.engine.sender import Lease
 from eagre.engine.sites import issuing_frame, user_files
 from eagre.engine.tensor import Tensor
 from eagre.engine.value import Value
@@ -58,11 +58,14 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
     value = _new(Value)
     record[0] = plan.lane_index
     record[1] = plan.code
-    record[2] = value.id = next(sender.ids)
+    record[2] = value.id = output = next(sender.ids)
     value.kind = plan.kind
     value.context = source.context
     value.runtime = runtime
-    sender.live[ref(value, log.append)] = value.record = entry = tuple(record)
+    entry = tuple(record)
+    lease = Lease(value, log.append)
+    lease.record = entry
+    sender.live[output] = lease
     log.append(entry)  # the commit: before it the op does not exist, and after it nothing can undo it
     tensor = _new(Tensor)
     tensor._value = value

@@ -2,7 +2,6 @@
 
 import itertools
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from eagre.engine.lane import Lane
 from eagre.engine.op import Op
 from eagre.engine.planning import Plan
 from eagre.engine.reading import resolve_specs
+from eagre.engine.sender import Lease
 from eagre.engine.value import Kind, Value, kind_of
 
 _PENDING_BYTES = 64  # a constant counts as one more log entry for each 64 bytes, to bound a batch's size
@@ -65,8 +65,9 @@ def _prepare(
     for id, kind in zip(tuple(itertools.islice(sender.ids, len(kinds))), kinds, strict=True):
         value = Value()
         value.id, value.kind, value.context, value.runtime = id, kind, context, runtime
-        value.record = (kind.lane.index, code, id, *operands)
-        sender.live[weakref.ref(value, sender.log.append)] = value.record
+        lease = Lease(value, sender.log.append)
+        lease.record = (kind.lane.index, code, id, *operands)
+        sender.live[id] = lease
         values.append(value)
     return values, values[0].record
 

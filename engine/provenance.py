@@ -1,6 +1,6 @@
 """Where a tensor came from."""
 
-from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Record, Role, Step
+from eagre.devices.instructions import OPERANDS, RECEIVE, STEP, Record, Role, Step
 from eagre.engine.runtime import Runtime
 
 
@@ -34,9 +34,10 @@ class Provenance:
 
     def _find(self, id: int) -> Record | None:
         sender = self._runtime.sender
+        if id in sender.live:
+            return sender.live[id].record
         sender.flush()
-        live = (record for record in sender.live.copy().values() if record[OUTPUT] == id)
-        return sender.history.find(id) or next(live, None)
+        return sender.history.find(id)
 
     def __repr__(self) -> str:
         if self.dropped:

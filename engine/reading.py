@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from eagre.devices.instructions import Request
 from eagre.devices.specs import Spec
 from eagre.engine.lane import Lane
 from eagre.engine.promise import FOREVER, Deadline
-from eagre.engine.requests import request_all
+from eagre.engine.requests import raise_failure, request_all, request_one
 from eagre.engine.runtime import Runtime
 from eagre.engine.value import Value
 
@@ -43,6 +42,10 @@ def object_ref(value: Value) -> Any:
 
 def _ask(method: str, values: Sequence[Value], deadline: Deadline) -> list[Any]:
     """One answer for each value, in one round trip for each device. Raises the earliest root cause."""
+    if len(values) == 1:  # the usual read, whose latency counts
+        (value,) = values
+        answer = request_one(value.runtime, value.kind.lane, Request(method, (value.id,)), deadline)
+        return [raise_failure(answer[0])]
     wanted: dict[Runtime, dict[Lane, list[int]]] = {}
     for value in values:
         wanted.setdefault(value.runtime, {}).setdefault(value.kind.lane, []).append(value.id)
@@ -62,6 +65,8 @@ def owned_copy(array: Any) -> Any:
     threads = min(array.nbytes // _BYTES_PER_THREAD, os.cpu_count() or 1, 8)
     if threads < 2 or array.dtype.hasobject:
         return array.copy()
+    from concurrent.futures import ThreadPoolExecutor
+
     copy = np.empty(array.shape, array.dtype)
     parts = (np.array_split(whole.reshape(-1), threads) for whole in (copy, array))
     with ThreadPoolExecutor(threads) as pool:

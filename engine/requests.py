@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from eagre.actors import scheduler_state as events
-from eagre.devices.errors import UnavailableError
+from eagre.devices.errors import OpError, UnavailableError
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import Request
 from eagre.engine.lane import Call, Lane
@@ -14,6 +14,7 @@ from eagre.engine.runtime import Runtime, wait_for
 
 _READS = ("fetch", "describe")
 _CONTROL_SECONDS = 0.05
+_PROMPT_SECONDS = 0.003
 
 
 def request_all(runtime: Runtime, requests: Sequence[tuple[Lane, Request]], deadline: Deadline = FOREVER) -> list[Any]:
@@ -24,7 +25,22 @@ def request_all(runtime: Runtime, requests: Sequence[tuple[Lane, Request]], dead
 
 
 def request_one(runtime: Runtime, lane: Lane, request: Request, deadline: Deadline = FOREVER) -> Any:
-    return raise_failure(request_all(runtime, [(lane, request)], deadline)[0])
+    """One device's answer. If it comes at once, the sender takes it, which wakes the caller once, not twice."""
+    sender = runtime.sender
+
+    def send() -> tuple[Call, Any]:
+        call = sender.send(lane, request)
+        if not sender.log and lane.finished == call.number - 1:
+            try:
+                answer = call.reply.get(_PROMPT_SECONDS)
+            except (TimeoutError, OpError):  # the caller's own wait deals with these
+                return call, None
+            lane.finished = call.number
+            return call, answer
+        return call, None
+
+    call, answer = sender.run(send)
+    return raise_failure(answer if answer is not None else _answer(runtime, call, request, deadline))
 
 
 def raise_failure(answer: Any) -> Any:

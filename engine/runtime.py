@@ -4,8 +4,8 @@ Threads, logs and stored errors hold this, and it never points to the context, a
 So a context lives exactly as long as its users.
 """
 
+import os
 import threading
-import uuid
 from typing import TYPE_CHECKING, Any
 
 from eagre.actors import private_ray
@@ -31,7 +31,7 @@ class Runtime:
         from eagre.actors.cluster import Cluster  # imports Ray, which `import eagre` must not
 
         self.options = options
-        self.client = uuid.uuid4().hex[:12]
+        self.client = os.urandom(6).hex()
         self.plans: dict[tuple[Any, ...], Plan] = {}
         self.kinds: dict[tuple[Any, ...], Any] = {}
         self.devices: list[DeviceName] = []

@@ -27,13 +27,21 @@ _ALERT_TICKS = 20
 T = TypeVar("T")
 
 
+class Lease(weakref.ref[Any]):
+    """Watches a value, and joins the log when it is dropped. No Python code runs then, so no Ctrl-C is swallowed."""
+
+    __slots__ = ("record",)
+
+    record: Record  # of the op that made the value, with the value's own id
+
+
 class Sender:
     def __init__(self, client: str, cluster: "Cluster", start_device: Callable[[Lane], None]) -> None:
         self.client = client
         self.cluster = cluster
-        # In program order: records, the weak references of dropped values, and jobs for this thread.
+        # In program order: records, the leases of dropped values, and jobs for this thread.
         self.log: list[Any] = []
-        self.live: dict[weakref.ref[Any], Record] = {}
+        self.live: dict[int, Lease] = {}
         self.ids = itertools.count()
         self.attention = BATCH_ENTRIES  # a caller who finds the log longer than this calls `attend` first
         self.lanes: list[Lane] = []
@@ -103,8 +111,7 @@ class Sender:
         payload = Batch(self.client, lane.sent + 1, lane.entries, request).encode()
         if lane.entries:
             self.history.add(next(self.ids), payload)
-        arguments = (payload, lane.refs) if lane.refs else (payload,)
-        return lane.launch(self.cluster.call(lane.device, "run", *arguments), len(payload))
+        return lane.launch(self.cluster.run(lane.device, payload, lane.refs), len(payload))
 
     def flush(self) -> None:
         for lane in self.lanes:
@@ -156,13 +163,17 @@ class Sender:
         entries = self.log[:count]
         del self.log[:count]
         queues = [lane.entries.append for lane in self.lanes]  # a lane is listed before any op names it
-        release, reference = self.live.pop, weakref.ref
+        release = self.live.pop
         for entry in entries:
             if type(entry) is tuple:
                 queues[entry[LANE]](entry)
-            elif type(entry) is reference:
-                if (record := release(entry, None)) is not None:
-                    queues[record[LANE]](record[OUTPUT])
+            elif type(entry) is Lease:
+                try:
+                    record = entry.record
+                    release(record[OUTPUT])
+                except (AttributeError, KeyError):  # Ctrl-C struck before its op was committed
+                    continue
+                queues[record[LANE]](record[OUTPUT])
             else:
                 entry()
         # Frees alone wait for the timer: sent at once, they would double the calls of a loop that reads.

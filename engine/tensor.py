@@ -17,7 +17,7 @@ from eagre.devices.specs import Spec
 from eagre.engine import reading
 from eagre.engine.op import Op
 from eagre.engine.ops import ufuncs
-from eagre.engine.promise import Deadline
+from eagre.engine.promise import FOREVER, Deadline
 from eagre.engine.provenance import Provenance
 from eagre.engine.requests import is_ready
 from eagre.engine.shapes import TensorShape
@@ -156,7 +156,7 @@ class Tensor:
 
     def numpy(self, timeout: float | None = None, *, copy: bool = True) -> np.ndarray[Any, Any]:
         """Waits for the value. The array is the caller's own; with `copy=False` it may be read-only."""
-        (array,) = reading.fetch([self._value], Deadline(timeout))
+        (array,) = reading.fetch([self._value], FOREVER if timeout is None else Deadline(timeout))
         return reading.owned_copy(array) if copy and not array.flags.writeable else array
 
     def item(self) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.instructions import Record
 from eagre.devices.specs import Spec
 from eagre.engine.lane import Lane
@@ -39,13 +40,21 @@ def kind_of(runtime: "Runtime", *traits: Any) -> Kind:
 class Value:
     """Dispatch fills the slots itself, since a constructor call would be a tenth of an op's cost."""
 
-    __slots__ = ("__weakref__", "context", "copies", "id", "kind", "record", "ref", "runtime")
+    __slots__ = ("__weakref__", "context", "copies", "id", "kind", "ref", "runtime")
 
     id: int
     kind: Kind
-    record: Record  # of the op that made it, so that it outlives the log
     context: "Context"
     runtime: "Runtime"
     # These two are set only once there is something to keep.
     copies: dict[Lane, "Value"]  # made for ops on other devices
     ref: Any  # an object reference with the same data
+
+    @property
+    def record(self) -> Record:
+        """The record of the op that made it, which outlives the log."""
+        sender = self.runtime.sender
+        lease = sender.live.get(self.id)
+        if lease is None:
+            raise FailedPreconditionError(str(sender.closed))
+        return lease.record

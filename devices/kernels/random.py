@@ -8,7 +8,7 @@ from eagre.devices.dtypes import FLOAT, INTEGER, DType
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 
-def _generator(seed: int, counter: int) -> np.random.Generator:
+def _generator(seed: int, counter: int) -> Any:
     return np.random.Generator(np.random.Philox(key=np.array([seed, counter], np.uint64)))
 
 

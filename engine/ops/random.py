@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import operator
-import secrets
+import os
 from typing import Any, SupportsIndex
 
 from eagre.devices.dtypes import FLOAT, INTEGER, DType, as_dtype, dtype_name
@@ -38,7 +38,7 @@ class Generator:
     """A stream of draws of its own, which the global seed and other draws do not affect."""
 
     def __init__(self, seed: SupportsIndex | None = None) -> None:
-        self._seed = secrets.randbits(64) if seed is None else operator.index(seed) % 2**64
+        self._seed = int.from_bytes(os.urandom(8)) if seed is None else operator.index(seed) % 2**64
         self._counter = itertools.count()
 
     def _key(self) -> tuple[int, int]:

@@ -1,0 +1,30 @@
+"""How a device's answers travel. Small ones go as bytes, which pass Ray's serializer untouched."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.instructions import INLINE_BYTES, Request
+
+
+def pack(answer: Any, request: Request | None) -> Any:
+    if answer is None or request is None or request.method in ("export", "publish"):
+        return answer
+    if request.method != "fetch":
+        return pickle.dumps((answer, False), 5)
+    if sum([value.nbytes for value in answer]) > INLINE_BYTES:
+        return answer
+    # Pickling an array takes ten times as long as pickling its parts.
+    return pickle.dumps(([(a.shape, a.dtype.str, a.tobytes()) if _is_plain(a) else a for a in answer], True), 5)
+
+
+def unpack(packed: Any) -> Any:
+    if type(packed) is not bytes:
+        return packed
+    answer, has_parts = pickle.loads(packed)
+    return [np.ndarray(*item) if type(item) is tuple else item for item in answer] if has_parts else answer
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biufc"
