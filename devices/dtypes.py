@@ -24,6 +24,7 @@ float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
 string: DType = np.dtypes.StringDType()
+variant: DType = np.dtype(object)  # objects of classes given to `register_variant`
 
 BOOL = frozenset({"bool"})
 SIGNED = frozenset({"int8", "int16", "int32", "int64"})
@@ -36,6 +37,7 @@ INEXACT = FLOAT | COMPLEX
 REAL = BOOL | INTEGER | FLOAT
 NUMBER = REAL | COMPLEX
 ANY = NUMBER | STRING
+WITH_VARIANTS = ANY | {"variant"}  # for kernels that only move items
 
 WEAK_TYPES = (bool, int, float, complex)  # in order of promotion
 
@@ -45,7 +47,7 @@ def dtype_name(dtype: DTypeOrWeak) -> str:
     """The name under which kernels, messages and files know a dtype."""
     if isinstance(dtype, type):
         return f"Python {dtype.__name__}"
-    return "string" if dtype.kind in "TU" else dtype.name
+    return {"T": "string", "U": "string", "O": "variant"}.get(dtype.kind, dtype.name)
 
 
 def as_dtype(dtype: Any, precision: int = 32) -> DType:
@@ -54,8 +56,8 @@ def as_dtype(dtype: Any, precision: int = 32) -> DType:
         return default_dtype(dtype, precision)
     if dtype is None:
         raise TypeError("a dtype is required, such as eg.float32")
-    found = string if isinstance(dtype, str) and dtype == "string" else np.dtype(dtype)
-    if dtype_name(found) not in ANY:
+    found = np.dtype({"string": string, "variant": variant}.get(dtype, dtype) if isinstance(dtype, str) else dtype)
+    if dtype_name(found) not in WITH_VARIANTS:
         raise TypeError(f"tensors cannot have dtype {found}; the dtypes are {', '.join(sorted(ANY))}")
     return string if found.kind in "TU" else np.dtype(found.type)  # in native byte order
 

@@ -20,4 +20,5 @@ class Op:
     needs_precision: bool = False  # its rule and kernel take the context's default precision
     any_rank: bool = False  # its rule also takes inputs of unknown dtype or rank
     copies: bool = False  # moving its input is its purpose, so no copy policy objects
+    host_result: bool = False  # its result is a shape, which stays in host memory
     host_data: bool = False  # its value comes from the caller

@@ -132,7 +132,7 @@ class Tensor:
     @property
     def backing_device(self) -> str:
         """The full name of the device whose memory holds its bytes."""
-        return self.device
+        return self._value.kind.backing_device
 
     @property
     def provenance(self) -> Provenance:

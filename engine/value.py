@@ -25,6 +25,10 @@ class Kind:
         self.deliberate = deliberate  # placed on purpose, or derived from such
         self.host_data = host_data
 
+    @property
+    def backing_device(self) -> str:
+        return self.lane.device
+
     def with_spec(self, runtime: "Runtime", spec: Spec) -> "Kind":
         return kind_of(runtime, spec, self.lane, self.deliberate, self.host_data)
 

@@ -1,21 +1,19 @@
 """Kernels that make arrays."""
 
-import pickle
 from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import NUMBER, REAL, DType
+from eagre.devices.dtypes import NUMBER, REAL, WITH_VARIANTS, DType
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 
-@kernel(cancellable=False)  # cancelling work must not lose data
+@kernel(WITH_VARIANTS, cancellable=False)  # cancelling work must not lose data
 def constant(xp: Module, data: bytes, *, dtype: DType, shape: tuple[int, ...]) -> Array:
-    host = pickle.loads(data) if dtype.hasobject else np.frombuffer(data, dtype).reshape(shape)
-    return xp.array(host)
+    return xp.array(np.frombuffer(data, dtype).reshape(shape))
 
 
-@kernel(cancellable=False)  # it may carry a constant; a wait for it is cancelled instead
+@kernel(WITH_VARIANTS, cancellable=False)  # it may carry a constant; a wait for it is cancelled instead
 def receive(xp: Module) -> Array:
     raise NotImplementedError("the executor waits for the value; this entry lists the op and its dtypes")
 

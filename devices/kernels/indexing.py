@@ -7,6 +7,7 @@ triples whose parts may be `OPERAND` too; each `OPERAND` stands for the next ope
 from collections.abc import Sequence
 from typing import Any
 
+from eagre.devices.dtypes import WITH_VARIANTS
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 OPERAND = "operand"
@@ -24,9 +25,10 @@ def _key(pattern: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-@kernel(may_view=True)
+@kernel(WITH_VARIANTS, may_view=True)
 def getitem(xp: Module, x: Array, *operands: Any, pattern: tuple[Any, ...]) -> Array:
-    return xp.asarray(x[_key(pattern, operands)], dtype=x.dtype)
+    key = _key(pattern, operands)
+    return x[key if ... in pattern else (*key, ...)]  # with an ellipsis, even one item comes as an array
 
 
 @kernel(writes_out=True, overwrites=1)

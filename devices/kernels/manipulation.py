@@ -3,28 +3,28 @@
 import math
 from itertools import accumulate
 
-from eagre.devices.dtypes import DType
+from eagre.devices.dtypes import WITH_VARIANTS, DType
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 Axes = int | tuple[int, ...]
 
 
-@kernel(may_view=True)
+@kernel(WITH_VARIANTS, may_view=True)
 def identity(xp: Module, x: Array) -> Array:
     return x
 
 
-@kernel()
+@kernel(WITH_VARIANTS)
 def shape(xp: Module, x: Array, *, dtype: DType) -> Array:
     return xp.asarray(x.shape, dtype=dtype)
 
 
-@kernel()
+@kernel(WITH_VARIANTS)
 def size(xp: Module, x: Array, *, dtype: DType) -> Array:
     return xp.asarray(x.size, dtype=dtype)
 
 
-@kernel(may_view=True)
+@kernel(WITH_VARIANTS, may_view=True)
 def reshape(xp: Module, x: Array, *, shape: Axes) -> Array:
     return x.reshape(shape)
 

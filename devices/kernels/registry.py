@@ -1,5 +1,6 @@
 """The table of kernels. Each takes the array module first, so that NumPy and CuPy share it."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -20,6 +21,11 @@ class Kernel:
     cancellable: bool = True
     handles_failures: bool = False  # is given failed inputs, and passes them on itself
     bind: Callable[..., Callable[..., Any]] | None = None  # a ufunc's call for given operand types
+
+
+def scipy_module(xp: Module, name: str) -> Module:
+    """A SciPy subpackage, or CuPy's version of it, imported on first use."""
+    return importlib.import_module(f"{'cupyx.' if xp.__name__ == 'cupy' else ''}scipy.{name}")
 
 
 KERNELS: dict[str, Kernel] = {}

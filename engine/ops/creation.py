@@ -1,11 +1,9 @@
 """Tensors from the caller's data, and from object references."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from eagre.devices import variants
 from eagre.devices.dtypes import WEAK_TYPES, DType, as_dtype, dtype_name, promote
 from eagre.devices.instructions import INLINE_BYTES, RECEIVE
 from eagre.devices.specs import Spec
@@ -37,6 +35,8 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: Device = None, cop
     dtype = arguments.optional_dtype(dtype, obj)
     if isinstance(obj, Tensor):
         return _converted(obj, dtype, device, copy)
+    if dtype is not None and dtype.kind == "O":
+        return _upload(variants.as_variant_array(obj), device)
     if copy is False:
         raise ValueError("copy=False is impossible: host data must be copied to reach a device")
     if isinstance(obj, list | tuple) and any(issubclass(found, Tensor) for found in host_data.leaf_types(obj)):
@@ -68,10 +68,10 @@ def _converted(x: Tensor, dtype: DType | None, device: Device, copy: bool | None
 
 def _upload(array: Any, device: Device) -> Tensor:
     spec = {"dtype": array.dtype, "shape": array.shape, "device": device}
-    if array.nbytes <= INLINE_BYTES:
-        return apply(CONSTANT, pickle.dumps(array) if array.dtype.hasobject else array.tobytes(), **spec)
-    runtime, array = context()._runtime, np.asarray(array, order="C")
-    ref = runtime.sender.run(lambda: runtime.cluster.put(array))  # the snapshot, and the only copy made
+    if array.nbytes <= INLINE_BYTES and not array.dtype.hasobject:
+        return apply(CONSTANT, array.tobytes(), **spec)
+    runtime, data = context()._runtime, variants.to_wire(array)
+    ref = runtime.sender.run(lambda: runtime.cluster.put(data))  # the snapshot, and the only copy made
     return apply(STORED, Stored(ref, array.nbytes), origin="constant", **spec)
 
 

@@ -32,8 +32,8 @@ def _shape(x: Spec, *, dtype: DType) -> Spec:
     return Spec(dtype, (None if x.shape is None else x.ndim,))
 
 
-SHAPE = Op("shape", _shape, any_rank=True)
-SIZE = Op("size", lambda x, *, dtype: Spec(dtype, ()), any_rank=True)
+SHAPE = Op("shape", _shape, any_rank=True, host_result=True)
+SIZE = Op("size", lambda x, *, dtype: Spec(dtype, ()), any_rank=True, host_result=True)
 
 
 def shape(x: TensorLike, /) -> Tensor:
