@@ -6,14 +6,18 @@ import numpy as np
 
 from eagre.devices.instructions import Step
 from eagre.devices.kernels import (  # noqa: F401  (importing a family registers its kernels)
+    checks,
     creation,
     elementwise,
+    fourier,
     indexing,
     linear_algebra,
     manipulation,
+    nn,
     random,
     reductions,
     sets,
+    solvers,
     state,
 )
 from eagre.devices.kernels.registry import KERNELS, Kernel, Module

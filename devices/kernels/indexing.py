@@ -7,7 +7,7 @@ triples whose parts may be `OPERAND` too; each `OPERAND` stands for the next ope
 from collections.abc import Sequence
 from typing import Any
 
-from eagre.devices.dtypes import WITH_VARIANTS
+from eagre.devices.dtypes import BOOL, NUMBER, WITH_VARIANTS
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 OPERAND = "operand"
@@ -54,3 +54,22 @@ def take_along_axis(xp: Module, x: Array, indices: Array, *, axis: int) -> Array
 @kernel()
 def nonzero(xp: Module, x: Array, *, count: int) -> list[Array]:
     return [indices.astype("int64") for indices in xp.nonzero(x)]
+
+
+def check_bounds(indices: Array, size: int) -> None:
+    """CuPy wraps an array index that is out of range, where NumPy raises."""
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is out of bounds for an axis of size {size}")
+
+
+@kernel(NUMBER - BOOL)
+def scatter_add(xp: Module, x: Array, indices: Any, updates: Any) -> Array:
+    indices = xp.asarray(indices)
+    check_bounds(indices, len(x))
+    # CuPy adds atomically, which it can do only to real numbers of at least four bytes.
+    total = x.astype(x.dtype if x.itemsize >= 4 else "int32" if x.dtype.kind in "iu" else "float32")
+    updates = xp.broadcast_to(xp.asarray(updates, dtype=total.dtype), indices.shape + x.shape[1:])
+    for part in (xp.real, xp.imag) if x.dtype.kind == "c" else (xp.real,):
+        xp.add.at(part(total), indices.astype("int64", copy=False), part(updates))
+    return total.astype(x.dtype, copy=False)

@@ -2,8 +2,9 @@
 
 import math
 from itertools import accumulate
+from typing import Any
 
-from eagre.devices.dtypes import WITH_VARIANTS, DType
+from eagre.devices.dtypes import NUMBER, WITH_VARIANTS, DType, promote, type_of
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 Axes = int | tuple[int, ...]
@@ -11,6 +12,11 @@ Axes = int | tuple[int, ...]
 
 @kernel(WITH_VARIANTS, may_view=True)
 def identity(xp: Module, x: Array) -> Array:
+    return x
+
+
+@kernel(WITH_VARIANTS, may_view=True)
+def stop_gradient(xp: Module, x: Array) -> Array:
     return x
 
 
@@ -113,3 +119,23 @@ def split_sizes(length: int, parts: Axes) -> tuple[int, ...]:
 @kernel(may_view=True)
 def split(xp: Module, x: Array, *, parts: Axes, axis: int, count: int) -> list[Array]:
     return xp.split(x, list(accumulate(split_sizes(x.shape[axis], parts)))[:-1], axis)
+
+
+@kernel(NUMBER, may_view=True)
+def pad(xp: Module, x: Array, values: Any, *, widths: tuple[tuple[int, int], ...], mode: str) -> Array:
+    if x.ndim == 0:
+        return x
+    fill = {"constant_values": xp.asarray(values).tolist()} if mode == "constant" else {}
+    return xp.pad(x, widths, mode, **fill)
+
+
+@kernel(NUMBER, may_view=True)
+def diff(xp: Module, *pieces: Any, axis: int, n: int, precision: int) -> Array:
+    """The differences along the pieces, joined. A scalar piece is one item thick."""
+    dtype = promote(tuple(map(type_of, pieces)), precision)
+    arrays = [xp.asarray(piece, dtype=dtype) for piece in pieces]
+    if len(arrays) == 1:
+        return xp.diff(arrays[0], n, axis)
+    edge = list(max((x.shape for x in arrays), key=len))
+    edge[axis] = 1
+    return xp.diff(xp.concatenate([x if x.ndim else xp.broadcast_to(x, edge) for x in arrays], axis=axis), n, axis)

@@ -1,6 +1,9 @@
-"""Kernels whose output sizes depend on the data."""
+"""Kernels that search, count and select items. Most outputs' sizes depend on the data."""
 
-from eagre.devices.dtypes import NUMBER
+from typing import Any
+
+from eagre.devices.dtypes import NUMBER, REAL, STRING, promote, type_of
+from eagre.devices.kernels.floats import inexact_dtype
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 
@@ -34,3 +37,36 @@ def sparse_split(xp: Module, indices: Array, values: Array, shape: Array, *, axi
         pieces.append((part_indices, values[inside], part_shape))
         start += size
     return [array for column in zip(*pieces, strict=True) for array in column]
+
+
+@kernel()
+def unique(xp: Module, x: Array, *, extras: tuple[str, ...]) -> list[Array]:
+    """The sorted distinct values, then those of "index", "inverse" and "counts" that are asked for."""
+    found = xp.unique(x.ravel(), equal_nan=False, **{f"return_{extra}": True for extra in extras})
+    values, *others = found if extras else (found,)
+    shapes = [x.shape if extra == "inverse" else -1 for extra in extras]
+    return [values, *(a.astype("int64", copy=False).reshape(shape) for a, shape in zip(others, shapes, strict=True))]
+
+
+def _comparable(xp: Module, a: Any, b: Any) -> tuple[Array, Array]:
+    """Arrays for both. A Python scalar is rounded as a float tensor's items are, but never cut to an integer's."""
+    if any(getattr(x, "dtype", None) is not None and x.dtype.kind in "biuT" for x in (a, b)):
+        return xp.asarray(a), xp.asarray(b)
+    dtype = promote((type_of(a), type_of(b)))
+    return xp.asarray(a, dtype=dtype), xp.asarray(b, dtype=dtype)
+
+
+@kernel()
+def isin(xp: Module, x: Any, members: Any, *, invert: bool) -> Array:
+    return xp.isin(*_comparable(xp, x, members), invert=invert)
+
+
+@kernel(REAL | STRING)
+def searchsorted(xp: Module, ordered: Array, values: Any, *, side: str) -> Array:
+    return xp.searchsorted(*_comparable(xp, ordered, values), side=side).astype("int64", copy=False)
+
+
+@kernel(REAL)
+def bincount(xp: Module, x: Array, *weights: Array, minlength: int) -> Array:
+    totals = xp.bincount(x.astype("int64", copy=False), *(w.astype("float64") for w in weights), minlength=minlength)
+    return totals.astype(inexact_dtype(weights[0].dtype) if weights else "int64", copy=False)

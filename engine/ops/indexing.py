@@ -6,13 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import int64
+from eagre.devices.dtypes import int64, promote
 from eagre.devices.kernels.indexing import OPERAND
 from eagre.devices.specs import Shape, Spec
 from eagre.engine.dispatch import apply
 from eagre.engine.op import Op
 from eagre.engine.ops import arguments, creation
-from eagre.engine.ops.rules import agree, axis_in, broadcast, check_broadcasts_to, product, require_integers, resized
+from eagre.engine.ops.rules import (
+    agree,
+    axis_in,
+    broadcast,
+    check_broadcasts_to,
+    product,
+    require_integers,
+    require_rank,
+    resized,
+)
 from eagre.engine.tensor import Tensor, TensorLike
 
 
@@ -172,3 +181,21 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
     if x.ndim == 0:
         raise ValueError("nonzero needs at least one dimension")
     return tuple(apply(NONZERO, x, count=x.ndim))
+
+
+def _scatter_add(x: Spec, indices: Spec, updates: Spec) -> Spec:
+    require_rank(x, 1)
+    require_integers(indices, "indices")
+    check_broadcasts_to(updates.shape, indices.shape + x.shape[1:])
+    given = promote((x.dtype, updates.dtype)) if isinstance(updates.dtype, type) else updates.dtype
+    if not np.can_cast(given, x.dtype, "same_kind"):
+        raise TypeError(f"{updates} cannot be added into {x} without loss; cast one with eg.astype")
+    return x
+
+
+SCATTER_ADD = Op("scatter_add", _scatter_add, scalars="weak")
+
+
+def scatter_add(x: TensorLike, indices: TensorLike, updates: TensorLike, /) -> Tensor:
+    """A copy of `x` with `updates[i]` added to its row `indices[i]`. Repeated indices add up."""
+    return apply(SCATTER_ADD, x, indices, updates)

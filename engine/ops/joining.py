@@ -85,3 +85,23 @@ def split(x: TensorLike, num_or_sizes: int | Sequence[int] | Tensor, axis: Axis 
     if count < 1:
         raise ValueError(f"split needs at least one part, not {num_or_sizes}")
     return apply(SPLIT, x, parts=parts, axis=arguments.axis(axis), count=count)
+
+
+def _diff(*pieces: Spec, axis: int, n: int, precision: int) -> Spec:
+    if n < 0:
+        raise ValueError(f"the order must not be negative, but is {n}")
+    edge = resized(max((piece.shape for piece in pieces), key=len), axis, 1)
+    dtype = promote(tuple(piece.dtype for piece in pieces), precision)
+    joined = _concat(*(Spec(dtype, piece.shape or edge) for piece in pieces), axis=axis).shape
+    return Spec(dtype, resized(joined, axis, None if joined[axis] is None else max(0, joined[axis] - n)))
+
+
+DIFF = Op("diff", _diff, scalars="weak", needs_precision=True)
+
+
+def diff(
+    x: TensorLike, /, *, axis: int = -1, n: int = 1, prepend: TensorLike = None, append: TensorLike = None
+) -> Tensor:
+    """The differences of order `n` between neighbours along an axis, after joining `prepend` and `append` to `x`."""
+    pieces = [piece for piece in (prepend, creation.asarray(x), append) if piece is not None]
+    return apply(DIFF, *pieces, axis=arguments.integer(axis, "an axis"), n=arguments.integer(n, "n"))

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagre.devices.dtypes import DType, int64
+import numpy as np
+
+from eagre.devices.dtypes import WEAK_TYPES, DType, int64
 from eagre.devices.specs import Shape, Spec
 from eagre.engine.dispatch import apply
 from eagre.engine.op import Op
@@ -22,6 +24,14 @@ def identity(x: TensorLike, /) -> Tensor:
 
 def copy_to(x: Tensor, device: Device) -> Tensor:
     return apply(IDENTITY, x, device=device)
+
+
+STOP_GRADIENT = Op("stop_gradient", rules.same, any_rank=True)
+
+
+def stop_gradient(x: TensorLike, /) -> Tensor:
+    """`x`, as a constant for differentiation."""
+    return apply(STOP_GRADIENT, x)
 
 
 def no_op() -> None:
@@ -212,3 +222,32 @@ REPEAT = Op("repeat", _repeat, scalars="weak", data=1)
 def repeat(x: TensorLike, repeats: int | TensorLike, /, *, axis: Axis | None = None) -> Tensor:
     """Each element along an axis, or of the flattened tensor, repeated once for all or by its own count."""
     return apply(REPEAT, x, repeats, axis=arguments.axis(axis), times=repeats if type(repeats) is int else None)
+
+
+def _pad(x: Spec, values: Spec, *, widths: tuple[tuple[int, int], ...], mode: str) -> Spec:
+    if len(widths) not in (1, x.ndim):
+        raise ValueError(f"there are widths for {len(widths)} axes, but the tensor is {x}")
+    if any(min(pair) < 0 for pair in widths):
+        raise ValueError(f"a width is negative in {widths}")
+    added = map(sum, widths * x.ndim if len(widths) == 1 else widths)
+    return Spec(x.dtype, tuple(None if n is None else n + more for n, more in zip(x.shape, added, strict=True)))
+
+
+PAD = Op("pad", _pad, scalars="weak", data=1)
+
+
+def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_values: TensorLike = 0) -> Tensor:
+    """`x` with a border. `pad_width` is one width, a pair (before, after), or a pair for each axis.
+
+    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap", as in NumPy.
+    """
+    rules.one_of(mode, "mode", "constant", "edge", "reflect", "symmetric", "wrap")
+    given = np.atleast_2d(pad_width)
+    if given.ndim > 2 or given.shape[1] not in (1, 2):
+        raise ValueError(f"pad_width is one width, a pair, or a pair for each axis, not {pad_width!r}")
+    widths = tuple(arguments.static_shape([pair[0], pair[-1]]) for pair in given)
+    x = creation.asarray(x)
+    if type(constant_values) not in WEAK_TYPES:
+        with x._value.context.as_default():
+            constant_values = creation.assignable(constant_values, x._spec.dtype)
+    return apply(PAD, x, constant_values, widths=widths, mode=mode)

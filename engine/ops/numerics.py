@@ -108,3 +108,15 @@ CHECK_NUMERICS = Op("check_numerics", same)
 def check_numerics(x: TensorLike, /, message: str = "") -> Tensor:
     """`x`, or a failure with this message if it holds a NaN or an infinity."""
     return apply(CHECK_NUMERICS, x, message=str(message))
+
+
+ASSERT = Op("assert", lambda *inputs, texts: Spec(bool_, ()), scalars="weak", data=1, any_rank=True)
+
+
+def assert_(condition: TensorLike, /, *data: TensorLike) -> Tensor:
+    """Fails unless every element of the condition is true, and then shows `data`: strings, numbers and tensors.
+
+    It does not wait. The failure is raised by reading the result, a true scalar, or else by `eg.async_wait()`.
+    """
+    texts = tuple(item if isinstance(item, str) else None for item in data)
+    return apply(ASSERT, condition, *(item for item in data if not isinstance(item, str)), texts=texts)

@@ -4,26 +4,22 @@ import builtins
 from collections.abc import Callable
 from typing import Any
 
-from eagre.devices.dtypes import DType, accumulator, bool_, float64, int64, real_dtype
-from eagre.devices.specs import Shape, Spec
+from eagre.devices.dtypes import DType, accumulator, bool_, int64, real_dtype
+from eagre.devices.kernels.floats import inexact_dtype
+from eagre.devices.specs import Spec
 from eagre.engine.dispatch import apply
 from eagre.engine.op import Op
 from eagre.engine.ops import arguments, elementwise
 from eagre.engine.ops.arguments import Axes, Axis
-from eagre.engine.ops.rules import axes_in, axis_in, resized
+from eagre.engine.ops.rules import axes_in, axis_in, reduced, resized
 from eagre.engine.tensor import Tensor, TensorLike
-
-
-def _reduced(shape: Shape, axis: Any, keepdims: bool) -> Shape:
-    axes = axes_in(axis, len(shape))
-    return tuple(1 if at in axes else size for at, size in enumerate(shape) if keepdims or at not in axes)
 
 
 def _reduction(name: str, result: Callable[[DType], DType], *, needs_items: bool = False) -> Op:
     def rule(x: Spec, *, axis: Any, keepdims: bool, **attrs: Any) -> Spec:
         if needs_items and builtins.any(x.shape[at] == 0 for at in axes_in(axis, x.ndim)):
             raise ValueError(f"there is nothing to choose from along an empty axis of {x}")
-        return Spec(result(x.dtype), _reduced(x.shape, axis, keepdims))
+        return Spec(result(x.dtype), reduced(x.shape, axis, keepdims))
 
     return Op(name, rule)
 
@@ -33,11 +29,7 @@ def _reduce(op: Op, x: TensorLike, axis: Axes | None, keepdims: bool, **attrs: A
 
 
 def _total(x: Spec, *, axis: Any, keepdims: bool, dtype: DType | None, precision: int) -> Spec:
-    return Spec(accumulator(x.dtype, precision) if dtype is None else dtype, _reduced(x.shape, axis, keepdims))
-
-
-def _inexact(dtype: DType) -> DType:
-    return float64 if dtype.kind in "biu" else dtype
+    return Spec(accumulator(x.dtype, precision) if dtype is None else dtype, reduced(x.shape, axis, keepdims))
 
 
 SUM = Op("sum", _total, needs_precision=True)
@@ -49,8 +41,8 @@ ARGMIN = _reduction("argmin", lambda dtype: int64, needs_items=True)
 ALL = _reduction("all", lambda dtype: bool_)
 ANY = _reduction("any", lambda dtype: bool_)
 COUNT_NONZERO = _reduction("count_nonzero", lambda dtype: int64)
-MEAN = _reduction("mean", _inexact)
-VAR = _reduction("var", lambda dtype: real_dtype(_inexact(dtype)))
+MEAN = _reduction("mean", inexact_dtype)
+VAR = _reduction("var", lambda dtype: real_dtype(inexact_dtype(dtype)))
 
 
 def sum(x: TensorLike, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Tensor:

@@ -65,6 +65,17 @@ def resized(shape: Shape, axis: int, size: int | None) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def reduced(shape: Shape, axis: Any, keepdims: bool) -> Shape:
+    axes = axes_in(axis, len(shape))
+    return tuple(1 if at in axes else size for at, size in enumerate(shape) if keepdims or at not in axes)
+
+
+def one_of(value: Any, name: str, *choices: Any) -> Any:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
 def require_rank(x: Spec, least: int) -> None:
     if x.ndim < least:
         raise ValueError(f"the input needs at least {least} dimensions, but is {x}")

@@ -1,0 +1,23 @@
+"""The float dtypes in which ops compute, shared by their kernels and their rules."""
+
+from eagre.devices.dtypes import DType, complex64, float32, float64, promote
+from eagre.devices.kernels.registry import Array
+
+
+def inexact_dtype(dtype: DType) -> DType:
+    """The dtype of a result that has fractions: `float64` for integers and booleans, as in NumPy."""
+    return float64 if dtype.kind in "biu" else dtype
+
+
+def working_dtype(*dtypes: DType) -> DType:
+    """The common inexact dtype, in at least single precision: LAPACK and the FFTs have no less."""
+    return promote(tuple(float32 if dtype.itemsize == 2 else dtype for dtype in map(inexact_dtype, dtypes)))
+
+
+def complex_dtype(dtype: DType) -> DType:
+    return promote((working_dtype(dtype), complex64))
+
+
+def working(x: Array, *others: Array) -> Array:
+    """`x` in the working dtype of all these arrays."""
+    return x.astype(working_dtype(x.dtype, *(other.dtype for other in others)), copy=False)

@@ -1,0 +1,64 @@
+"""Kernels of activations. Half precision is computed in single precision, and rounded once."""
+
+from typing import Any
+
+from eagre.devices.dtypes import INTEGER, REAL, DType
+from eagre.devices.kernels.floats import inexact_dtype, working
+from eagre.devices.kernels.registry import Array, Module, kernel, scipy_module
+
+
+def _rounded(result: Array, x: Array) -> Array:
+    return result.astype(inexact_dtype(x.dtype), copy=False)
+
+
+@kernel(REAL)
+def erf(xp: Module, x: Array) -> Array:
+    return _rounded(scipy_module(xp, "special").erf(working(x)), x)
+
+
+@kernel(REAL)
+def sigmoid(xp: Module, x: Array) -> Array:
+    return _rounded(xp.reciprocal(1 + xp.exp(-working(x))), x)  # an overflow to infinity gives the limit, 0
+
+
+@kernel(REAL)
+def gelu(xp: Module, x: Array) -> Array:
+    wide = xp.maximum(working(x), -40)  # the result is already 0 there, and -inf would make it NaN
+    return _rounded(wide * scipy_module(xp, "special").ndtr(wide), x)  # 1 + erf would cancel in the left tail
+
+
+def _peak(xp: Module, x: Array, axis: Any) -> Array:
+    """What to subtract from `x` so that no exponential overflows: the maximum, where that is finite."""
+    if not x.size:
+        return x.sum(axis=axis, keepdims=True)
+    peak = x.max(axis=axis, keepdims=True)
+    return xp.where(xp.isfinite(peak), peak, xp.zeros_like(peak))
+
+
+@kernel(REAL)
+def softmax(xp: Module, x: Array, *, axis: Any) -> Array:
+    wide = working(x)
+    weights = xp.exp(wide - _peak(xp, wide, axis))
+    weights /= weights.sum(axis=axis, keepdims=True)
+    return _rounded(weights, x)
+
+
+@kernel(REAL)
+def log_softmax(xp: Module, x: Array, *, axis: Any) -> Array:
+    wide = working(x)
+    shifted = wide - _peak(xp, wide, axis)
+    shifted -= xp.log(xp.exp(shifted).sum(axis=axis, keepdims=True))
+    return _rounded(shifted, x)
+
+
+@kernel(REAL)
+def logsumexp(xp: Module, x: Array, *, axis: Any, keepdims: bool) -> Array:
+    wide = working(x)
+    peak = _peak(xp, wide, axis)
+    total = xp.exp(wide - peak).sum(axis=axis, keepdims=keepdims)
+    return _rounded(xp.log(total) + peak.reshape(total.shape), x)
+
+
+@kernel(INTEGER)
+def one_hot(xp: Module, indices: Array, *, depth: int, dtype: DType) -> Array:
+    return (indices[..., None] == xp.arange(depth)).astype(dtype)
