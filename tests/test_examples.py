@@ -1,0 +1,67 @@
+"""The demo, run as `make demo` runs it."""
+
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, run_python
+
+KMEANS = ROOT / "examples" / "kmeans.py"
+
+
+@pytest.fixture
+def run_kmeans(monkeypatch):
+    def run(path):
+        monkeypatch.setattr(sys, "argv", [str(KMEANS), str(path)])
+        runpy.run_path(str(KMEANS), run_name="__main__")
+
+    return run
+
+
+def test_kmeans_clusters_the_digits_and_shows_an_error_provenance_and_memory(tmp_path):
+    result = run_python(KMEANS, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "Clustered 1797 points of 64 features" in result.stdout
+    assert "The centres match NumPy's." in result.stdout
+    assert re.search(r"InvalidArgumentError: matmul: .*\n.*CPU:1, issued at\n.*in show_deferred_error", result.stdout)
+    assert re.search(r"where at kmeans.py:\d+ in kmeans, on CPU:", result.stdout)
+    held = re.findall(r"CPU:[01]: ([\d,]+) bytes now", result.stdout)
+    assert [int(count.replace(",", "")) >= 898 * 64 * 8 for count in held] == [True, True]
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (7, 7), (301, 3)])
+def test_kmeans_clusters_a_file(ctx, run_kmeans, tmp_path, capsys, shape):
+    np.save(tmp_path / "points.npy", np.random.default_rng(0).integers(0, 9, shape))
+    run_kmeans(tmp_path / "points.npy")
+    printed = capsys.readouterr().out
+    assert f"Clustered {shape[0]} points" in printed
+    assert "The centres match NumPy's." in printed
+    assert "InvalidArgumentError" in printed
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (None, "cannot read it"),
+        (b"", "not a .npy file"),
+        (b"1,2\n3,4\n5,6\n", "not a .npy file"),
+        (np.array([[{}], [{}]]), "allow_pickle=False"),
+        (np.array([["a"], ["b"]]), "real numbers"),
+        (np.ones(5), "shape (5,)"),
+        (np.ones((1, 5)), "shape (1, 5)"),
+        (np.array([[1.0], [np.nan]]), "NaN"),
+    ],
+)
+def test_kmeans_says_what_is_wrong_with_a_file(run_kmeans, tmp_path, capsys, content, reason):
+    path = tmp_path / "points.npy"
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    elif content is not None:
+        np.save(path, content)
+    with pytest.raises(SystemExit, match="2"):
+        run_kmeans(path)
+    printed = capsys.readouterr().err
+    assert "points.npy" in printed
+    assert reason in printed
