@@ -29,7 +29,8 @@ variant: DType = np.dtype(object)  # objects of classes given to `register_varia
 BOOL = frozenset({"bool"})
 SIGNED = frozenset({"int8", "int16", "int32", "int64"})
 UNSIGNED = frozenset({"uint8", "uint16", "uint32", "uint64"})
-FLOAT = frozenset({"float16", "float32", "float64"})
+HALF = frozenset({"float16", "bfloat16"})
+FLOAT = HALF | {"float32", "float64"}
 COMPLEX = frozenset({"complex64", "complex128"})
 STRING = frozenset({"string"})
 INTEGER = SIGNED | UNSIGNED
@@ -40,6 +41,13 @@ ANY = NUMBER | STRING
 WITH_VARIANTS = ANY | {"variant"}  # for kernels that only move items
 
 WEAK_TYPES = (bool, int, float, complex)  # in order of promotion
+
+
+def bfloat16() -> DType:
+    """The one dtype that NumPy lacks, whose `kind` is "V". Its package takes a second to import, so that waits."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 @cache
@@ -56,7 +64,9 @@ def as_dtype(dtype: Any, precision: int = 32) -> DType:
         return default_dtype(dtype, precision)
     if dtype is None:
         raise TypeError("a dtype is required, such as eg.float32")
-    found = np.dtype({"string": string, "variant": variant}.get(dtype, dtype) if isinstance(dtype, str) else dtype)
+    if isinstance(dtype, str):
+        dtype = bfloat16() if dtype == "bfloat16" else {"string": string, "variant": variant}.get(dtype, dtype)
+    found = np.dtype(dtype)
     if dtype_name(found) not in WITH_VARIANTS:
         raise TypeError(f"tensors cannot have dtype {found}; the dtypes are {', '.join(sorted(ANY))}")
     return string if found.kind in "TU" else np.dtype(found.type)  # in native byte order

@@ -14,7 +14,8 @@ import numpy as np
 from eagre.actors import private_ray
 from eagre.devices.dtypes import WEAK_TYPES, DType
 from eagre.devices.specs import Spec
-from eagre.engine import reading
+from eagre.engine import reading, traps
+from eagre.engine.methods import ArrayMethods
 from eagre.engine.op import Op
 from eagre.engine.ops import ufuncs
 from eagre.engine.promise import FOREVER, Deadline
@@ -28,7 +29,9 @@ if TYPE_CHECKING:
 
 TensorLike: TypeAlias = Any  # a tensor, or anything that `asarray` takes
 _Binary: TypeAlias = Callable[["Tensor", Any], "Tensor"]
-_COMPARABLE = (int, float, complex, str, list, tuple, range, np.ndarray, np.generic)
+_COMPARABLE = (int, float, complex, str, list, tuple, range)
+_DLPACK_HOST = (1, 0)  # wherever a value lives, a read brings it to this process's main memory
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
@@ -47,7 +50,7 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     return forward, reflected, in_place
 
 
-class Tensor:
+class Tensor(ArrayMethods):
     """An immutable array on a device. Ops on it return at once; reading it waits, and raises if it failed."""
 
     __slots__ = ("__dict__", "__weakref__", "_value")
@@ -69,8 +72,12 @@ class Tensor:
         return self._value.kind.spec
 
     def _update(self, op: Op, *operands: Any, **attrs: Any) -> Self:
-        """Rebinds this handle to the result of an op on it, which must keep its spec."""
-        self._value = state.conformed(apply(op, self, *operands, **attrs), self._spec, self)._value
+        """Rebinds this handle to the result of an op on it."""
+        return self._replace(apply(op, self, *operands, **attrs), operands)
+
+    def _replace(self, new: Tensor, sources: Sequence[Any] = ()) -> Self:
+        """Rebinds this handle to a value, which must keep its spec. Wider `sources` of the value draw a warning."""
+        self._value = state.conformed(new, self._spec, self, sources)._value
         return self
 
     # What it is.
@@ -97,10 +104,6 @@ class Tensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
 
     def get_shape(self) -> TensorShape:
         return TensorShape(self.shape)
@@ -241,14 +244,14 @@ class Tensor:
     __gt__ = _operators("greater")[0]
     __ge__ = _operators("greater_equal")[0]
     __hash__ = None  # type: ignore[assignment]
-    __array_ufunc__ = None  # so that `ndarray + tensor` comes here too
+    __pandas_priority__ = 5000  # above pandas' own classes, so that `series + tensor` comes here too
 
     def __eq__(self, other: object, /) -> Tensor:  # type: ignore[override]
-        comparable = isinstance(other, (Tensor, *_COMPARABLE))
+        comparable = isinstance(other, _COMPARABLE) or hasattr(other, "__array__")
         return apply(ufuncs.OPS["equal"], self, other) if comparable else NotImplemented
 
     def __ne__(self, other: object, /) -> Tensor:  # type: ignore[override]
-        comparable = isinstance(other, (Tensor, *_COMPARABLE))
+        comparable = isinstance(other, _COMPARABLE) or hasattr(other, "__array__")
         return apply(ufuncs.OPS["not_equal"], self, other) if comparable else NotImplemented
 
     def __neg__(self) -> Tensor:
@@ -277,6 +280,8 @@ class Tensor:
         return apply(indexing.GETITEM, self, *operands, pattern=pattern)
 
     def __setitem__(self, key: Any, value: TensorLike, /) -> None:
+        if sys.getrefcount(self) <= traps.TEMPORARY_REFERENCES:
+            traps.warn_if_temporary(self, sys._getframe(1))
         pattern, operands = indexing.split_key(key)
         if not isinstance(value, Tensor) and type(value) not in WEAK_TYPES:
             with self._value.context.as_default():
@@ -287,11 +292,6 @@ class Tensor:
     def T(self) -> Tensor:
         """The tensor with its axes reversed."""
         return apply(manipulation.PERMUTE_DIMS, self, axes=None)
-
-    @property
-    def mT(self) -> Tensor:
-        """The tensor with its last two axes swapped."""
-        return linear_algebra.matrix_transpose(self)
 
     # Other protocols.
 
@@ -307,7 +307,26 @@ class Tensor:
         return sys.modules["eagre"].Tensor, (self.numpy(),)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"eagre implements the Array API versions {', '.join(API_VERSIONS)}, not {api_version!r}")
         return sys.modules["eagre"]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        from eagre.engine.numpy_protocols import call_ufunc  # it imports every op, and they import this module
+
+        return call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any, /) -> Any:
+        from eagre.engine.numpy_protocols import call_function
+
+        return call_function(function, args, kwargs)
+
+    def __dlpack__(self, /, *, copy: bool | None = None, **request: Any) -> Any:
+        """Reads the value. The consumer always gets its own copy, as DLPack cannot keep it from writing."""
+        return self.numpy().__dlpack__(**request)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_HOST
 
 
 Tensor.__module__ = "eagre"

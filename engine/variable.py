@@ -69,8 +69,14 @@ class Variable(Tensor):
         return Tensor._around(self._value)
 
     def assign(self, value: TensorLike) -> Self:
-        with self._lock, self._owner.as_default():
-            new = state.conformed(creation.assignable(value, self._spec.dtype), self._spec, None)
+        """Replaces the value by one of the same shape, cast to the variable's dtype."""
+        with self._owner.as_default():
+            new = creation.assignable(value, self._spec.dtype)
+        return self._replace(new, (new,))
+
+    def _replace(self, new: Tensor, sources: Sequence[Any] = ()) -> Self:
+        with self._lock:
+            new = state.conformed(new, self._spec, None, sources)
             current, good = (self, Tensor._around(self._good)) if hasattr(self, "_good") else (new, new)
             fresh = current._value is good._value
             current, good = apply(
@@ -87,7 +93,7 @@ class Variable(Tensor):
 
     def _update(self, op: Op, *operands: Any, **attrs: Any) -> Self:
         with self._lock:
-            return self.assign(apply(op, self, *operands, **attrs, device=Beside(self._home)))
+            return self._replace(apply(op, self, *operands, **attrs, device=Beside(self._home)), operands)
 
     def _restore(self) -> None:
         with self._lock:

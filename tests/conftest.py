@@ -10,6 +10,7 @@ import eagre as eg
 
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a stray Ray call must not start a stock Ray
 os.environ["RAY_allow_out_of_band_object_ref_serialization"] = "0"  # noqa: SIM112
+os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it once, on import
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

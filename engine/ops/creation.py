@@ -16,7 +16,8 @@ from eagre.engine.ops import arguments, joining, numerics
 from eagre.engine.ops.arguments import Device
 from eagre.engine.tensor import Tensor, TensorLike
 
-_WEAK_TYPES_BY_KIND = {"b": 1, "i": 2, "u": 2, "f": 3, "c": 4}  # how many of WEAK_TYPES each kind holds
+# How many of WEAK_TYPES each kind of dtype holds; "V" is bfloat16.
+_WEAK_TYPES_BY_KIND = {"b": 1, "i": 2, "u": 2, "f": 3, "V": 3, "c": 4}
 
 
 def _declared(data: Spec, *, dtype: DType | None, shape: Any, **attrs: Any) -> Spec:
@@ -40,14 +41,29 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: Device = None, cop
     if copy is False:
         raise ValueError("copy=False is impossible: host data must be copied to reach a device")
     if isinstance(obj, list | tuple) and any(issubclass(found, Tensor) for found in host_data.leaf_types(obj)):
-        with _first_tensor(obj)._value.context.as_default():
-            return _converted(joining.stack([asarray(item, dtype=dtype) for item in obj]), None, device, None)
+        first = _first_tensor(obj)
+        with first._value.context.as_default():
+            return _converted(_stacked(obj, dtype, first._spec.dtype), None, device, None)
     return _upload(host_data.as_host_array(obj, dtype, arguments.precision()), device)
 
 
 def constant(value: TensorLike, dtype: Any = None) -> Tensor:
     """`asarray`, under the name that eager runtimes give it."""
     return asarray(value, dtype=dtype)
+
+
+def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -> Tensor:
+    """A tensor with the data of another library's array, which is copied now."""
+    if not hasattr(x, "__dlpack__"):
+        raise AttributeError(f"a {type(x).__name__} has no __dlpack__ method; use eg.asarray")
+    return asarray(x, device=device, copy=copy)
+
+
+def _stacked(item: Any, dtype: DType | None, beside: DType | None) -> Tensor:
+    """Nested lists with tensors among their items. Python numbers follow the dtype that they stand `beside`."""
+    if isinstance(item, list | tuple) and _first_tensor(item) is not None:
+        return joining.stack([_stacked(part, dtype, beside) for part in item])
+    return assignable(item, beside) if dtype is None else asarray(item, dtype=dtype)
 
 
 def _first_tensor(items: Sequence[Any]) -> Any:
@@ -63,7 +79,7 @@ def _converted(x: Tensor, dtype: DType | None, device: Device, copy: bool | None
         result = result.to_device(device)
     if copy is False and (result.device != x.device or result.dtype != x.dtype):
         raise ValueError("copy=False is impossible: the dtype or the device must change")
-    return result
+    return x if copy is False else result
 
 
 def _upload(array: Any, device: Device) -> Tensor:

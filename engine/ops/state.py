@@ -1,10 +1,12 @@
 """The ops behind variables and in-place updates."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.kernels.state import check_assignable
 from eagre.devices.specs import Spec
+from eagre.engine import traps
 from eagre.engine.dispatch import apply
 from eagre.engine.op import Op
 from eagre.engine.planning import Beside
@@ -30,9 +32,13 @@ ASSIGN = Op("assign", _assign, count=lambda attrs: 2, any_rank=True)
 CONFORM = Op("conform", _conform, any_rank=True)
 
 
-def conformed(new: Tensor, spec: Spec, old: Any) -> Tensor:
-    """`new` as the next value of something of this spec. If that is not all known, `old` has it."""
+def conformed(new: Tensor, spec: Spec, old: Any, sources: Sequence[Any]) -> Tensor:
+    """`new`, made from `sources`, as the next value of something of this spec, which `old` has if it is incomplete."""
     if spec.complete and new._spec.complete and new._spec == spec:
         return new
     like = () if spec.complete else (old,)
-    return apply(CONFORM, new, *like, spec=spec, device=Beside(new._value.kind))
+    result = apply(CONFORM, new, *like, spec=spec, device=Beside(new._value.kind))
+    for source in sources:
+        dtype = source._spec.dtype if isinstance(source, Tensor) else getattr(source, "dtype", None)
+        traps.warn_if_narrowed(dtype, spec.dtype)
+    return result

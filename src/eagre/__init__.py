@@ -1,10 +1,12 @@
 """eagre: an asynchronous eager tensor engine on Ray."""
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from numpy import newaxis
 
 from eagre import errors, nn, random
+from eagre.devices import dtypes as _dtypes
 from eagre.devices.dtypes import bool_ as bool
 from eagre.devices.dtypes import (
     complex64,
@@ -24,7 +26,9 @@ from eagre.devices.dtypes import (
 )
 from eagre.engine.context import Context, context, init, shutdown
 from eagre.engine.control import async_clear_error, async_wait, cancel
-from eagre.engine.ops.creation import asarray, constant, convert_to_matching, from_object_ref
+from eagre.engine.inspection import __array_namespace_info__
+from eagre.engine.ops.creation import asarray, constant, convert_to_matching, from_dlpack, from_object_ref
+from eagre.engine.ops.data_types import can_cast, finfo, iinfo, isdtype, result_type
 from eagre.engine.ops.elementwise import (
     abs,
     acos,
@@ -155,12 +159,25 @@ from eagre.engine.trees import get
 from eagre.engine.variable import Variable
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"
+
+if _TYPE_CHECKING:
+    bfloat16: _dtypes.DType
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "bfloat16":  # its package is slow to import
+            return _dtypes.bfloat16()
+        raise AttributeError(f"module 'eagre' has no attribute {name!r}")
+
 
 __all__ = [
     "Context",
     "Tensor",
     "TensorShape",
     "Variable",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -182,6 +199,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bfloat16",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -192,6 +210,7 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "cancel",
     "ceil",
     "check_numerics",
@@ -222,12 +241,14 @@ __all__ = [
     "expm1",
     "eye",
     "fill",
+    "finfo",
     "flip",
     "float16",
     "float32",
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "from_object_ref",
     "full",
     "full_like",
@@ -236,6 +257,7 @@ __all__ = [
     "greater_equal",
     "hypot",
     "identity",
+    "iinfo",
     "imag",
     "inf",
     "init",
@@ -244,6 +266,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "isdtype",
     "isfinite",
     "isinf",
     "isnan",
@@ -291,6 +314,7 @@ __all__ = [
     "remainder",
     "repeat",
     "reshape",
+    "result_type",
     "roll",
     "round",
     "shape",

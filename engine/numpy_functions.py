@@ -1,0 +1,204 @@
+"""The NumPy functions that run on tensors, each with NumPy's arguments as far as eagre has them."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+import eagre as eg
+from eagre.devices.kernels import elementwise
+from eagre.engine.methods import ArrayMethods
+from eagre.engine.tensor import Tensor, TensorLike
+
+Table = dict[Any, Callable[..., Any]]
+
+UFUNCS: Table = {getattr(np, name): getattr(eg, name) for name in elementwise.UFUNCS} | {
+    np.deg2rad: lambda x: x * (math.pi / 180),
+    np.degrees: lambda x: x * (180 / math.pi),
+    np.divmod: ArrayMethods.__divmod__,
+    np.exp2: lambda x: 2.0**x,
+    np.fabs: lambda x: abs(x * 1.0),
+    np.fmax: lambda a, b: eg.where(eg.isnan(a) | eg.greater(b, a), b, a),
+    np.fmin: lambda a, b: eg.where(eg.isnan(a) | eg.less(b, a), b, a),
+    np.matmul: eg.matmul,
+    np.rad2deg: lambda x: x * (180 / math.pi),
+    np.radians: lambda x: x * (math.pi / 180),
+    np.rint: lambda x: eg.round(x * 1.0),
+}
+
+
+def _at_least(rank: int, x: TensorLike) -> Tensor:
+    x = eg.asarray(x)
+    return x[(None,) * (rank - x.ndim)] if x.ndim < rank else x
+
+
+def _each_at_least(rank: int, *arrays: TensorLike) -> Tensor | tuple[Tensor, ...]:
+    padded = tuple(_at_least(rank, x) for x in arrays)
+    return padded[0] if len(padded) == 1 else padded
+
+
+def _hstack(tup: Sequence[TensorLike]) -> Tensor:
+    parts = [_at_least(1, x) for x in tup]
+    return eg.concat(parts, axis=min(1, parts[0].ndim - 1))
+
+
+def _column_stack(tup: Sequence[TensorLike]) -> Tensor:
+    return eg.concat([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(eg.asarray, tup)], axis=1)
+
+
+def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """A list holds the places of the cuts, where for `eg.split` it holds sizes."""
+    if np.ndim(indices_or_sections) == 0:
+        return eg.split(ary, indices_or_sections, axis)
+    before = (slice(None),) * np.lib.array_utils.normalize_axis_index(axis, ary.ndim)
+    return [ary[(*before, slice(*ends))] for ends in pairwise([None, *indices_or_sections, None])]
+
+
+def _isclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    a, b = (x if isinstance(x, int | float | complex) else eg.asarray(x) * 1.0 for x in (a, b))
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & (abs(b) < math.inf)) | (a == b)
+    return close | ((a != a) & (b != b)) if equal_nan else close
+
+
+def _allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    return eg.all(_isclose(a, b, rtol, atol, equal_nan))
+
+
+def _array_equal(a1: TensorLike, a2: TensorLike) -> Tensor:
+    return eg.all(eg.equal(_wide(a1), _wide(a2))) if np.shape(a1) == np.shape(a2) else eg.asarray(False)
+
+
+def _wide(x: TensorLike) -> TensorLike:
+    """Python's numbers in 64 bits, as NumPy reads them."""
+    return x if isinstance(x, Tensor) else np.asarray(x)
+
+
+def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    if eg.isdtype(x.dtype, "complex floating"):
+        real, imag = (_nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag))
+        return real + 1j * imag
+    if not eg.isdtype(x.dtype, "real floating"):
+        return x.copy()
+    most = eg.finfo(x).max
+    finite = eg.where(x == math.inf, most if posinf is None else posinf, x)
+    finite = eg.where(x == -math.inf, -most if neginf is None else neginf, finite)
+    return eg.where(eg.isnan(x), nan, finite)
+
+
+def _nansum(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return eg.where(eg.isnan(a), 0, a).sum(axis, keepdims=keepdims)
+
+
+def _nanmean(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    total = _nansum(a, axis, keepdims=keepdims)
+    return total / (~eg.isnan(a)).sum(axis, total.dtype, keepdims=keepdims)
+
+
+def _average(a: TensorLike, axis: int | None = None, weights: TensorLike = None, *, keepdims: bool = False) -> Tensor:
+    a = eg.asarray(a)
+    if weights is None:
+        return a.mean(axis, keepdims=keepdims)
+    weights = eg.asarray(_wide(weights))
+    if weights.shape != a.shape:
+        if axis is None or weights.shape != (a.shape[axis],):
+            raise ValueError(f"average: weights of shape {weights.shape} fit neither {a.shape} nor its axis {axis}")
+        weights = weights[(..., *[None] * (a.ndim - 1 - axis % a.ndim))]
+    weights = eg.broadcast_to(weights, a.shape)
+    return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
+
+
+def _median(a: Tensor, axis: int | None = None) -> Tensor:
+    ordered = eg.sort(a.ravel() if axis is None else eg.moveaxis(a, axis, -1))
+    count = ordered.shape[-1]
+    middle = ordered[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
+    return eg.where(eg.isnan(ordered[..., -1:]).any(-1), math.nan, middle)  # NaN sorts last
+
+
+def _where(condition: TensorLike, *choices: TensorLike) -> Tensor | tuple[Tensor, ...]:
+    return eg.where(condition, *choices) if choices else eg.nonzero(condition)
+
+
+def _clip(a: TensorLike, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+    return eg.asarray(a).clip(min if a_min is None else a_min, max if a_max is None else a_max)
+
+
+def _sort(a: Tensor, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
+    return eg.sort(a.ravel()) if axis is None else eg.sort(a, axis=axis)
+
+
+def _numpy_dtype(dtype: Any) -> Any:
+    """To NumPy's functions `float` and `int` mean 64 bits."""
+    return np.dtype(dtype) if isinstance(dtype, type) else dtype
+
+
+# Each of these is called as the method of the same name.
+_METHODS = """all any argmax argmin argsort copy cumprod cumsum dot max mean min nonzero prod ravel repeat round
+    squeeze std sum swapaxes take var"""
+# These take their arguments as in the standard.
+_STANDARD = """astype broadcast_arrays broadcast_to can_cast cumulative_prod cumulative_sum expand_dims imag
+    matrix_transpose meshgrid real result_type unstack"""
+
+FUNCTIONS: Table = {
+    **{getattr(np, name): getattr(ArrayMethods, name) for name in _METHODS.split()},
+    **{getattr(np, name): getattr(eg, name) for name in _STANDARD.split()},
+    # What is known without an op.
+    np.iscomplexobj: lambda x: x.dtype.kind == "c",
+    np.isrealobj: lambda x: x.dtype.kind != "c",
+    np.may_share_memory: lambda a, b: a is b,
+    np.ndim: lambda a: a.ndim,
+    np.shape: lambda a: a.shape,
+    np.shares_memory: lambda a, b: a is b,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    # Filling.
+    np.empty_like: lambda a, dtype=None: eg.empty_like(a, dtype=_numpy_dtype(dtype)),
+    np.full_like: lambda a, fill_value, dtype=None: eg.full_like(a, fill_value, dtype=_numpy_dtype(dtype)),
+    np.ones_like: lambda a, dtype=None: eg.ones_like(a, dtype=_numpy_dtype(dtype)),
+    np.tril: lambda m, k=0: eg.tril(m, k=k),
+    np.triu: lambda m, k=0: eg.triu(m, k=k),
+    np.zeros_like: lambda a, dtype=None: eg.zeros_like(a, dtype=_numpy_dtype(dtype)),
+    # Rearranging.
+    np.atleast_1d: partial(_each_at_least, 1),
+    np.atleast_2d: partial(_each_at_least, 2),
+    np.flip: lambda m, axis=None: eg.flip(m, axis=axis),
+    np.fliplr: lambda m: eg.flip(m, axis=1),
+    np.flipud: lambda m: eg.flip(m, axis=0),
+    np.moveaxis: lambda a, source, destination: eg.moveaxis(a, source, destination),
+    np.reshape: lambda a, shape: eg.reshape(a, shape),
+    np.roll: lambda a, shift, axis=None: eg.roll(a, shift, axis=axis),
+    np.tile: lambda a, reps: eg.tile(a, reps),
+    np.transpose: lambda a, axes=None: a.transpose(axes),
+    # Joining and cutting.
+    np.append: lambda arr, values, axis=None: eg.concat([arr, _wide(values)], axis=axis),
+    np.column_stack: _column_stack,
+    np.concatenate: lambda arrays, axis=0: eg.concat(list(arrays), axis=axis),
+    np.hstack: _hstack,
+    np.split: _split,
+    np.stack: lambda arrays, axis=0: eg.stack(list(arrays), axis=axis),
+    np.vstack: lambda tup: eg.concat([_at_least(2, x) for x in tup]),
+    # Elementwise.
+    np.allclose: _allclose,
+    np.angle: lambda z: eg.atan2(z.imag, z.real),
+    np.around: ArrayMethods.round,
+    np.array_equal: _array_equal,
+    np.clip: _clip,
+    np.isclose: _isclose,
+    np.nan_to_num: _nan_to_num,
+    np.where: _where,
+    # Reducing, sorting and searching.
+    np.amax: ArrayMethods.max,
+    np.amin: ArrayMethods.min,
+    np.argwhere: lambda a: eg.stack(eg.nonzero(a), axis=1),
+    np.average: _average,
+    np.count_nonzero: lambda a, axis=None, *, keepdims=False: eg.count_nonzero(a, axis=axis, keepdims=keepdims),
+    np.flatnonzero: lambda a: eg.nonzero(a.ravel())[0],
+    np.median: _median,
+    np.nanmean: _nanmean,
+    np.nansum: _nansum,
+    np.outer: lambda a, b: eg.reshape(a, (-1, 1)) * eg.reshape(b, -1),
+    np.ptp: lambda a, axis=None: a.max(axis) - a.min(axis),
+    np.sort: _sort,
+    np.take_along_axis: lambda arr, indices, axis=-1: eg.take_along_axis(arr, indices, axis=axis),
+}
