@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from numpy import newaxis
 
-from eagre import errors, nn, random
+from eagre import errors, fft, linalg, nn, random
 from eagre.devices import dtypes as _dtypes
 from eagre.devices.dtypes import bool_ as bool
 from eagre.devices.dtypes import (
@@ -29,6 +29,7 @@ from eagre.engine.control import async_clear_error, async_wait, cancel
 from eagre.engine.inspection import __array_namespace_info__
 from eagre.engine.ops.creation import asarray, constant, convert_to_matching, from_dlpack, from_object_ref
 from eagre.engine.ops.data_types import can_cast, finfo, iinfo, isdtype, result_type
+from eagre.engine.ops.einsum import einsum
 from eagre.engine.ops.elementwise import (
     abs,
     acos,
@@ -111,9 +112,9 @@ from eagre.engine.ops.filling import (
     zeros,
     zeros_like,
 )
-from eagre.engine.ops.indexing import nonzero, take, take_along_axis
-from eagre.engine.ops.joining import concat, split, stack, unstack
-from eagre.engine.ops.linear_algebra import matmul, matrix_transpose
+from eagre.engine.ops.indexing import nonzero, scatter_add, take, take_along_axis
+from eagre.engine.ops.joining import concat, diff, split, stack, unstack
+from eagre.engine.ops.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
 from eagre.engine.ops.manipulation import (
     broadcast_arrays,
     broadcast_shapes,
@@ -123,6 +124,7 @@ from eagre.engine.ops.manipulation import (
     identity,
     moveaxis,
     no_op,
+    pad,
     permute_dims,
     repeat,
     reshape,
@@ -130,9 +132,22 @@ from eagre.engine.ops.manipulation import (
     shape,
     size,
     squeeze,
+    stop_gradient,
     tile,
 )
-from eagre.engine.ops.numerics import add_n, approximate_equal, astype, check_numerics, clip, imag, real, round, where
+from eagre.engine.ops.nn import erf
+from eagre.engine.ops.numerics import (
+    add_n,
+    approximate_equal,
+    assert_,
+    astype,
+    check_numerics,
+    clip,
+    imag,
+    real,
+    round,
+    where,
+)
 from eagre.engine.ops.reductions import (
     all,
     any,
@@ -151,7 +166,17 @@ from eagre.engine.ops.reductions import (
     sum,
     var,
 )
-from eagre.engine.ops.sets import listdiff, sparse_split
+from eagre.engine.ops.sets import (
+    bincount,
+    isin,
+    listdiff,
+    searchsorted,
+    sparse_split,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from eagre.engine.scope import device, executing_eagerly, init_scope, synchronous
 from eagre.engine.shapes import TensorShape
 from eagre.engine.tensor import Tensor
@@ -193,6 +218,7 @@ __all__ = [
     "asarray",
     "asin",
     "asinh",
+    "assert_",
     "astype",
     "async_clear_error",
     "async_wait",
@@ -200,6 +226,7 @@ __all__ = [
     "atan2",
     "atanh",
     "bfloat16",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -229,17 +256,21 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "device",
+    "diff",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
+    "erf",
     "errors",
     "executing_eagerly",
     "exp",
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "fill",
     "finfo",
     "flip",
@@ -268,10 +299,12 @@ __all__ = [
     "int64",
     "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "listdiff",
     "log",
@@ -303,6 +336,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "pad",
     "permute_dims",
     "pi",
     "positive",
@@ -317,6 +351,8 @@ __all__ = [
     "result_type",
     "roll",
     "round",
+    "scatter_add",
+    "searchsorted",
     "shape",
     "shutdown",
     "sign",
@@ -332,6 +368,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "string",
     "subtract",
     "sum",
@@ -340,6 +377,7 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
     "tile",
     "tril",
     "triu",
@@ -348,8 +386,13 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unstack",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",
