@@ -4,13 +4,16 @@ Only a client's sender thread calls `Cluster`. Any thread may wait on a `Reply`,
 """
 
 import atexit
+import pickle
 import time
 from typing import Any
 
 import ray
 
 from eagre.actors import private_ray
-from eagre.actors.device import DeviceActor, DeviceOptions, first_line
+from eagre.actors.device import DeviceActor, DeviceOptions, cause_of, installed_version
+from eagre.actors.gpu_reservation import Reservation, reserve
+from eagre.actors.nodes import DeviceInfo, Layout, devices_of
 from eagre.actors.scheduler import SchedulerActor
 from eagre.actors.scheduler_state import DeviceStarted, Event
 from eagre.devices.answers import unpack
@@ -35,7 +38,7 @@ class Reply:
         except ray.exceptions.GetTimeoutError:
             raise TimeoutError from None
         except ray.exceptions.RayError as error:
-            raise UnavailableError(first_line(error)) from None
+            raise UnavailableError(cause_of(error)) from None
         return unpack(result)
 
     def done(self, timeout: float = 0) -> bool:
@@ -52,10 +55,9 @@ class Cluster:
         self._closed: str | None = None
         self._waits: list[None] = []  # one item per thread that is inside Ray
         self._devices: dict[str, Any] = {}
-        self._here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            ray.get_runtime_context().get_node_id(), soft=False
-        )
-        self._scheduler = SchedulerActor.options(scheduling_strategy=self._here).remote()
+        self._reservations: dict[str, Reservation] = {}
+        self._here = ray.get_runtime_context().get_node_id()
+        self._scheduler = SchedulerActor.options(scheduling_strategy=_on_node(self._here)).remote()
 
     def check(self) -> None:
         """Raises unless Ray may be called. After Ray has stopped, any call would start a stock one."""
@@ -76,15 +78,20 @@ class Cluster:
         """Sends an event to the scheduler."""
         return Reply(self, self._scheduler.handle.remote(event))
 
-    def scheduler_pid(self) -> Reply:
-        return Reply(self, self._scheduler.pid.remote())
+    def list_devices(self, layout: Layout) -> list[DeviceInfo]:
+        return devices_of(ray.nodes(), self._here, self._session, layout)  # type: ignore[no-untyped-call]
 
-    def start_device(self, name: str, epoch: int, options: DeviceOptions) -> None:
+    def start_device(self, epoch: int, options: DeviceOptions) -> None:
+        info, name = options.info, str(options.info.name)
         if name in self._devices:
             ray.kill(self._devices[name])  # an unreachable one may yet be running
-        device = DeviceActor.options(scheduling_strategy=self._here).remote(options, self._scheduler)
-        self._devices[name] = device
-        self.tell(DeviceStarted(name, epoch, device))
+        strategy, cards = _on_node(info.node.id), []
+        if info.name.type == "GPU" and not info.simulated:
+            self._reservations[name] = reserve(info, strategy)
+            cards = [self._reservations[name].card]
+        actor = DeviceActor.options(scheduling_strategy=strategy)
+        self._devices[name] = actor.remote(installed_version(), pickle.dumps(options), self._scheduler, cards)
+        self.tell(DeviceStarted(name, epoch, self._devices[name]))
 
     def call(self, device: str, method: str, *args: Any) -> Reply:
         return Reply(self, getattr(self._devices[device], method).remote(*args))
@@ -100,7 +107,7 @@ class Cluster:
         try:
             return ray.put(array)
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
-            raise ResourceExhaustedError(f"Ray's object store has no room: {first_line(error)}") from None
+            raise ResourceExhaustedError(f"Ray's object store has no room: {cause_of(error)}") from None
 
     def close(self, reason: str) -> None:
         """Stops the actors, and returns once no other thread is inside Ray on their account."""
@@ -109,6 +116,7 @@ class Cluster:
         if running:
             for actor in (*self._devices.values(), self._scheduler):
                 ray.kill(actor)
+        self._reservations.clear()
         deadline = time.monotonic() + 20 * SLICE_SECONDS
         while self._waits and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -117,6 +125,10 @@ class Cluster:
         """In a forked child: Ray belongs to the parent, and must not be touched, even at exit."""
         self._closed = reason
         atexit.unregister(ray.shutdown)
+
+
+def _on_node(node_id: str) -> Any:
+    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
 def is_object_ref(candidate: object) -> bool:

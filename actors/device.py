@@ -1,42 +1,48 @@
 """The device actor. Batches run in order on one thread, while another answers control calls."""
 
 import os
+import pickle
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import ray
 
+from eagre.actors.nodes import NEEDS_CUPY, DeviceInfo
 from eagre.actors.scheduler_state import OpsFailed
 from eagre.devices.answers import pack
-from eagre.devices.dtypes import as_dtype
 from eagre.devices.errors import OpError, UnavailableError
 from eagre.devices.executor import Executor, cancelled
 from eagre.devices.failures import Failure
+from eagre.devices.hardware import Hardware, SimulatedGpu
 from eagre.devices.instructions import Batch, Request
-from eagre.devices.kernels import numpy_kernels
-from eagre.devices.memory import Memory
 from eagre.devices.stream import Stream
 
 _POLL_SECONDS = 0.05  # how soon a wait for a value notices a cancellation
 _REPORT_SECONDS = 5
+_RESERVE_SECONDS = 60
 
 
 class DeviceOptions(NamedTuple):
+    info: DeviceInfo
     memory_limit: int | None
-    share: int  # the number of CPU devices that share this node's cores
     loss: Failure | None  # what became of the values of the epoch before
 
 
 class Device:
-    def __init__(self, options: DeviceOptions, scheduler: Any) -> None:
-        self._options = options
+    def __init__(self, version: str, options: bytes, scheduler: Any, cards: list[Any]) -> None:
+        """`options` is pickled, as another version might fail to open it before it could say why."""
+        if version != installed_version():
+            raise RuntimeError(f"this node has eagre {installed_version()}, but the program runs {version}")
+        self._options: DeviceOptions = pickle.loads(options)
         self._scheduler = scheduler
-        self._kernels = numpy_kernels()
-        self._memory = Memory(options.memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        self._hardware = _open_hardware(self._options, cards)
         self._streams: dict[str, Stream] = {}
-        self.share_cores(options.share)
+        self.share_cores(self._options.info.share)
+
+    def define(self, client: str, definitions: dict[str, bytes]) -> None:
+        self._stream(client).executor.define(definitions)
 
     def run(self, payload: bytes, refs: dict[int, Any] | None = None) -> Any:
         """Runs a batch. `refs` are nested, so that Ray neither waits for them nor skips the call for them."""
@@ -69,11 +75,11 @@ class Device:
 
     @ray.method(concurrency_group="control")
     def health(self) -> dict[str, int]:
-        return {"pid": os.getpid(), "threads": self._threads, **self._memory.stats()}
+        return {"pid": os.getpid(), "threads": self._threads, **self._hardware.memory.stats()}
 
     def _stream(self, client: str) -> Stream:
         if client not in self._streams:
-            executor = Executor(client, self._kernels, self._memory, self._options.loss)
+            executor = Executor(client, self._hardware, self._options.loss)
             self._streams.setdefault(client, Stream(executor))
         return self._streams[client]
 
@@ -98,19 +104,39 @@ def _receive(refs: dict[int, Any], id: int, is_cancelled: Callable[[], bool]) ->
             if is_cancelled():
                 raise cancelled() from None
         except ray.exceptions.RayError as error:
-            raise UnavailableError(f"the source of the value is gone: {first_line(error)}") from None
+            raise UnavailableError(f"the source of the value is gone: {cause_of(error)}") from None
         else:
             del refs[id]
-            return value if isinstance(value, Failure) else _as_array(value)
+            return value
 
 
-def _as_array(value: Any) -> Any:
-    array = np.asarray(value)
-    return array.astype(as_dtype(array.dtype), copy=False)
+def installed_version() -> str:
+    return sys.modules["eagre"].__version__
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def _open_hardware(options: DeviceOptions, cards: list[Any]) -> Hardware:
+    if options.info.name.type == "CPU":
+        return Hardware(options.memory_limit)
+    if options.info.simulated:
+        return SimulatedGpu(options.memory_limit)
+    try:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ray.get(cards[0], timeout=_RESERVE_SECONDS)
+    except ray.exceptions.GetTimeoutError:
+        raise RuntimeError(f"Ray had no free GPU on this node for {_RESERVE_SECONDS} s") from None
+    try:
+        from eagre.devices.cuda import CudaGpu
+    except ImportError as error:
+        raise RuntimeError(f"this node's GPU cannot be used ({error}): {NEEDS_CUPY}") from None
+    return CudaGpu(options.memory_limit)
+
+
+def cause_of(error: Exception) -> str:
+    """The one line of a Ray error that says what happened."""
+    text = str(error).strip()
+    if "No module named 'eagre" in text:
+        return "eagre is not installed on its node; install it there, or ship it in the job's runtime_env"
+    lines = text.splitlines() or [type(error).__name__]
+    return f"it could not start: {lines[-1]}" if "creation task" in lines[0] else lines[0]
 
 
 DeviceActor: Any = ray.remote(  # type: ignore[call-overload]

@@ -1,9 +1,10 @@
 """The registry of devices, and the rules that choose one for an op."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from eagre.devices.kernels import kernel_table
+from eagre.devices.kernels import gpu, kernel_table
 from eagre.devices.names import DEVICE_TYPES, LOCAL_CPU, LOCAL_JOB, DeviceName
 
 _NAMES_SHOWN = 16
@@ -19,11 +20,14 @@ class Question(NamedTuple):
     scope: DeviceName | None = None
     inputs_on: DeviceName | None = None  # where most bytes are, of the inputs placed on purpose
     host_data: bool = False
+    results: frozenset[str] = frozenset()  # the outputs' dtypes
+    custom: frozenset[str] | None = None  # for a custom op, the types of device on which it has a kernel
 
 
 class Placement(NamedTuple):
     device: DeviceName | None  # None if the op cannot be placed
     reason: str
+    warning: str | None = None
 
 
 class Registry:
@@ -31,8 +35,11 @@ class Registry:
 
     def __init__(self, devices: Iterable[DeviceName] = ()) -> None:
         self._jobs: dict[str | None, dict[int | None, list[DeviceName]]] = {}
+        self._lowest_task: dict[tuple[object, ...], int | None] = {}  # by job, type and number, which may be open
         for device in sorted(devices, key=lambda d: (d.job, d.task, d.type != "GPU", d.number)):
             self._jobs.setdefault(device.job, {}).setdefault(device.task, []).append(device)
+            for wanted in itertools.product([device.job], (device.type, None), (device.number, None)):
+                self._lowest_task.setdefault(wanted, device.task)
         self._kernels = {device_type: kernel_table(device_type) for device_type in DEVICE_TYPES}
 
     def place(self, question: Question) -> Placement:
@@ -57,33 +64,47 @@ class Registry:
             task = (matches[0] if matches else LOCAL_CPU)._replace(number=None)
             for device in self._fallbacks(task, name.type):
                 if self._has_kernel(device, question):
-                    return Placement(device, f"{reason}, by soft placement: {problem}")
+                    return Placement(
+                        device, f"{reason}, by soft placement: {problem}", self._unused(name, matches, device)
+                    )
         if not matches:
             problem += f"; the devices are {_listed(self._devices())}"
         return Placement(None, problem)
 
     def _matches(self, name: DeviceName) -> list[DeviceName]:
         """The devices that fit a name, on the lowest task that has any."""
-        tasks = self._jobs.get(name.job or LOCAL_JOB, {})
-        for devices in tasks.values() if name.task is None else [tasks.get(name.task, [])]:
-            if found := [device for device in devices if name.within(device) == device]:
-                return found
-        return []
+        job = name.job or LOCAL_JOB
+        task = self._lowest_task.get((job, name.type, name.number)) if name.task is None else name.task
+        return [device for device in self._jobs.get(job, {}).get(task, []) if name.within(device) == device]
+
+    def _unused(self, name: DeviceName, matches: list[DeviceName], chosen: DeviceName) -> str | None:
+        """A warning if a GPU was asked for, there is none here, and other nodes have some."""
+        if name.type != "GPU" or matches or chosen.type == "GPU":
+            return None
+        if not any((job, "GPU", None) in self._lowest_task for job in self._jobs):
+            return None
+        elsewhere = _listed(device for device in self._devices() if device.type == "GPU")
+        return f"this node has no GPU, so ops under {name} run on its CPU. Name one of {elsewhere}"
 
     def _fallbacks(self, task: DeviceName, device_type: str | None) -> Iterator[DeviceName]:
         for fallback_type in (device_type, "CPU"):
             yield from self._matches(task._replace(type=fallback_type))[:1]
 
     def _has_kernel(self, device: DeviceName, question: Question) -> bool:
+        if question.custom is not None:
+            return device.type in question.custom
+        storable = device.type != "GPU" or question.op in gpu.MOVERS or question.results <= gpu.DTYPES
         accepted = self._kernels[str(device.type)].get(question.op)
-        return accepted is not None and question.dtypes <= accepted
+        return accepted is not None and question.dtypes <= accepted and storable
 
     def _no_kernel(self, question: Question, devices: list[DeviceName]) -> str:
         kernels = "; ".join(
             f"{device_type} for {', '.join(sorted(table[question.op]))}"
             for device_type, table in self._kernels.items()
-            if question.op in table and any(device.type == device_type for device in self._devices())
+            if question.op in table and any((job, device_type, None) in self._lowest_task for job in self._jobs)
         )
+        if question.custom is not None:
+            kernels = f"{', '.join(sorted(question.custom))}; add one with register_kernel"
         wanted = f" for {', '.join(sorted(question.dtypes))}" if question.dtypes else ""
         return f"no kernel{wanted} on {_listed(devices)}; the kernels are: {kernels or 'none'}"
 

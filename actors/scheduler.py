@@ -1,6 +1,5 @@
 """The scheduler actor: a thin shell that carries out the state machine's commands."""
 
-import os
 from typing import Any
 
 import ray
@@ -25,9 +24,6 @@ class Scheduler:
         if calls:  # once `cancel()` returns, no device starts another of those ops
             ray.wait(calls, num_returns=len(calls), timeout=_CANCEL_SECONDS)
         return answer
-
-    def pid(self) -> int:
-        return os.getpid()
 
 
 SchedulerActor: Any = ray.remote(num_cpus=0, enable_task_events=False)(Scheduler)  # type: ignore[call-overload]

@@ -151,7 +151,76 @@ def endurance() -> Iterator[Result]:
     yield Result("most that a process grew in between", growth, "allowed", 50, 1.0, "MB")
 
 
-BENCHMARKS = {f.__name__: f for f in (small_ops, round_trip, matmul, large_ops, transfer, endurance, start)}
+def placement() -> Iterator[Result]:
+    """The scheduler's state machine alone, without Ray."""
+    from eagre.actors.placement import Question
+    from eagre.actors.scheduler_state import DevicesListed, PlacementAsked, SchedulerState
+    from eagre.devices.names import LOCAL_CPU, DeviceName, parse_name
+
+    kinds = [("CPU", 0), *(("GPU", number) for number in range(8))]
+    workers = [DeviceName("worker", 0, task, *kind) for task in range(1000) for kind in kinds]
+    state = SchedulerState()
+    state.handle(DevicesListed((LOCAL_CPU, *workers)))
+    scopes = ["GPU:0", "/job:worker", "/job:worker/task:999/device:GPU:7", "/job:worker/device:GPU:42"]
+    questions = [
+        Question("add", frozenset({dtype}), True, scope=parse_name(scope))
+        for scope in scopes
+        for dtype in ("float32", "string")
+    ]
+    assert state.handle(PlacementAsked(questions[4]))[0].value.device == workers[-1]
+    slowest = max(medians(*(lambda q=q: state.handle(PlacementAsked(q)) for q in questions), rounds=101))
+    yield Result("slowest placement among 8,000 GPUs", slowest, "allowed", 1e-3, 1.0)
+
+
+def conjugate_gradients() -> Iterator[Result]:
+    import dask.array
+    import dask.distributed
+
+    def solve(xp: Any, b: Any, steps: int, keep: Any = lambda *arrays: arrays) -> float:
+        """A 5-point stencil on a grid with fixed edges. It reads the residual every 10 steps."""
+        zero_row, zero_column = xp.zeros_like(b[:1]), xp.zeros_like(b[:, :1])
+        join = getattr(xp, "concat", None) or xp.concatenate
+        x, r, p, rr = xp.zeros_like(b), b, b, xp.sum(b * b)
+        for step in range(1, steps + 1):
+            tall, wide = join([zero_row, p, zero_row], axis=0), join([zero_column, p, zero_column], axis=1)
+            q = 4 * p - tall[:-2] - tall[2:] - wide[:, :-2] - wide[:, 2:]
+            alpha = rr / xp.sum(p * q)
+            x, r = x + alpha * p, r - alpha * q
+            rr, before = xp.sum(r * r), rr
+            p = r + rr / before * p
+            if step % 10 == 0:
+                x, r, p, rr = keep(x, r, p, rr)
+                residual = float(rr)
+        return residual
+
+    host = np.random.default_rng(0).standard_normal((512, 512))
+    b = eg.asarray(host) * 1
+    np.testing.assert_allclose(solve(eg, b, 100), solve(np, host, 100), rtol=1e-9)
+    ours, numpy = medians(lambda: solve(eg, b, 100), lambda: solve(np, host, 100), rounds=11, per=100)
+    yield Result("conjugate gradients on 512 x 512, per step", ours, "NumPy", numpy, 1.1)
+    with dask.distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
+        chunked = dask.array.from_array(host, chunks=-1).persist()
+        np.testing.assert_allclose(solve(dask.array, chunked, 20, dask.persist), solve(np, host, 20), rtol=1e-9)
+        ours, peer = medians(
+            lambda: solve(eg, b, 20), lambda: solve(dask.array, chunked, 20, dask.persist), rounds=5, per=20, rest=0.3
+        )
+    yield Result("", ours, "Dask distributed", peer, 0.1)
+
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        small_ops,
+        round_trip,
+        matmul,
+        large_ops,
+        conjugate_gradients,
+        transfer,
+        placement,
+        endurance,
+        start,
+    )
+}
 
 
 def main(names: list[str]) -> None:

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices import errors
+from eagre.devices import errors, variants
 from eagre.devices.failures import Diagnosis, Failure, diagnose
+from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Role, Step
-from eagre.devices.kernels import KernelSet
 from eagre.devices.liveness import last_uses
-from eagre.devices.memory import LARGE, Memory
+from eagre.devices.memory import LARGE
 from eagre.devices.prepared import Prepared, PreparedSteps
 from eagre.devices.specs import Spec, spec_of
 from eagre.devices.store import Store
+from eagre.devices.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Transfers
 
 # Waits for the value of a `receive` op, by output id, for as long as the callback returns false.
 Receive = Callable[[int, Callable[[], bool]], Any]
@@ -25,20 +26,41 @@ def cancelled() -> errors.CancelledError:
 
 
 class Executor:
-    def __init__(self, client: str, kernels: KernelSet, memory: Memory, loss: Failure | None = None) -> None:
+    def __init__(self, client: str, hardware: Hardware, loss: Failure | None = None) -> None:
         """`loss` stands for every value that died with an earlier epoch of this device."""
         self.client = client
-        self.store = Store(memory)
+        self.store = Store(hardware.memory)
+        self.hardware = hardware
+        self.transfers = Transfers(hardware)
         self.cancel_below = 0  # ops with lower ids are cancelled; another thread sets it
         self.failures: list[Failure] = []  # root causes that the scheduler has not acknowledged
-        self._kernels = kernels
-        self._prepared = PreparedSteps(kernels)
+        self._prepared = PreparedSteps(hardware)
         self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
         self._entries: Sequence[Entry] = ()
         self._dying: dict[int, list[int]] | None = None
 
+    def define(self, definitions: dict[str, bytes]) -> None:
+        for key, definition in definitions.items():
+            if key.startswith("variant"):
+                variants.define(definition)
+            else:
+                self._prepared.custom.define(key, definition)
+
     def value(self, id: int) -> Any:
         return self.store.values.get(id, self._loss)
+
+    def outgoing(self, id: int, direction: str) -> Any:
+        """A value in the form in which it travels, or a failure."""
+        value = self.value(id)
+        if type(value) is Failure:
+            return value
+        try:
+            return self.transfers.outward(value, direction, on_host=self.store.is_on_host(id))
+        except Exception as error:
+            self.hardware.synchronize()  # the error may mean that the device is lost
+            error_type, message, cause_type, stack = diagnose(error, with_stack=True)
+            self.failures.append(Failure(self.client, id, error_type, message, "copy", None, None, cause_type, stack))
+            return self.failures[-1]
 
     @np.errstate(all="ignore")
     def run(self, entries: Sequence[Entry], receive: Receive) -> None:
@@ -76,36 +98,57 @@ class Executor:
             for role, operand in zip(step.roles, record[OPERANDS:], strict=True)
         ]
         ids = range(first, first + len(step.outputs))
+        separate = self.hardware.has_own_memory
         try:
+            if step.custom:
+                for source in sources:
+                    self.store.expose(source)
+            if separate:
+                self._bring_together(prepared, record, operands)
             results = self._compute(prepared, first, operands, dying, receive)
             for id, result in zip(ids, results, strict=True):
-                self.store.put(id, result, sources)
+                self.store.put(id, result, sources, on_host=separate and (step.on_host or _is_text(result)))
                 sources.append(id)
         except Exception as error:
-            failure = self._fail(step, first, operands, diagnose(error))
+            self.hardware.synchronize()  # the error may mean that the device is lost
+            failure = self._fail(step, first, operands, diagnose(error, with_stack=bool(step.custom)))
             for id in ids:
                 self.store.free(id)
                 self.store.put(id, failure)
         for id in dying:
             self.store.free(id)
 
+    def _bring_together(self, prepared: Prepared, record: Record, operands: list[Any]) -> None:
+        """On a GPU, copies operands to the side, host or card, on which the op runs."""
+        step = prepared.step
+        if step.op in ("shape", "size"):  # they read no item
+            return
+        for position in prepared.positions[: len(prepared.positions) - len(step.late)]:
+            value, on_host = operands[position - OPERANDS], self.store.is_on_host(record[position])
+            if on_host != step.on_host and type(value) is not Failure and not _is_text(value):
+                move = self.transfers.inward if on_host else self.transfers.outward
+                operands[position - OPERANDS] = move(value, HOST_TO_DEVICE if on_host else DEVICE_TO_HOST)
+
     def _compute(
         self, prepared: Prepared, id: int, operands: list[Any], dying: Sequence[int], receive: Receive
     ) -> Sequence[Any]:
         step, kernel = prepared.step, prepared.kernel
         if kernel.handles_failures:
-            return kernel.run(self._kernels.xp, *operands, **step.attrs)
+            return kernel.run(prepared.xp, *operands, **step.attrs)
         if (failure := self._obstacle(prepared, id, operands)) is not None:
             return [failure] * len(step.outputs)
         if step.op == RECEIVE:
-            results = receive(id, lambda: id < self.cancel_below)
-            if type(results) is Failure:
-                return [results]
+            data = receive(id, lambda: id < self.cancel_below)
+            if type(data) is Failure:
+                return [data]
+            results = self.transfers.inward(data, step.attrs.get("direction", HOST_TO_DEVICE), on_host=step.on_host)
         else:
             results = self._call(prepared, operands, dying)
+            if step.op == "constant":
+                self.transfers.count(HOST_TO_DEVICE, prepared.nbytes)
         if not isinstance(results, list | tuple):
             results = [results]
-        return [_checked(self._kernels.xp.asarray(r), spec) for r, spec in zip(results, step.outputs, strict=True)]
+        return [_checked(prepared.xp, result, spec) for result, spec in zip(results, step.outputs, strict=True)]
 
     def _obstacle(self, prepared: Prepared, id: int, operands: list[Any]) -> Failure | None:
         """The failure that keeps an op from running: an input's, a cancellation, or its own refusal."""
@@ -124,11 +167,13 @@ class Executor:
         if step.late:
             operands, late = operands[: -len(step.late)], operands[-len(step.late) :]
             attrs = attrs | {name: _as_attribute(v) for name, v in zip(step.late, late, strict=True)}
-        if kernel.writes_out and prepared.nbytes >= LARGE and not step.outputs[0].dtype.hasobject:
+        if step.on_host:
+            pass  # its result takes none of the device's memory
+        elif kernel.writes_out and prepared.nbytes >= LARGE and not step.outputs[0].dtype.hasobject:
             attrs = attrs | {"out": self._output_buffer(prepared, operands, dying)}
         elif not kernel.may_view:
             self.store.memory.require(prepared.nbytes)
-        return kernel.run(self._kernels.xp, *operands, **attrs)
+        return kernel.run(prepared.xp, *operands, **attrs)
 
     def _output_buffer(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
         """A dying input that the kernel may overwrite, else a buffer from the pool."""
@@ -162,7 +207,13 @@ def _as_attribute(value: Any) -> Any:
     return tuple(value.tolist()) if value.ndim else int(value)
 
 
-def _checked(result: Any, predicted: Spec) -> Any:
+def _is_text(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind == "T"
+
+
+def _checked(xp: Any, result: Any, predicted: Spec) -> Any:
+    if not (type(result) is np.ndarray and result.dtype.hasobject):  # strings and variants are NumPy's everywhere
+        result = xp.asarray(result, dtype=predicted.dtype if type(result) is str else None)
     if not predicted.admits(Spec(result.dtype, result.shape)):
         raise ValueError(f"the result is {spec_of(result)}, but {predicted} was declared")
     return result

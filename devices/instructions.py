@@ -47,6 +47,8 @@ class Step(NamedTuple):
     site: Site
     late: tuple[str, ...] = ()  # attributes whose values are the last operands, such as a tensor's shape
     refusal: Diagnosis | None = None  # set if the client already saw that the op must fail
+    on_host: bool = False  # on a GPU, its outputs stay in host memory
+    custom: str | None = None  # the key of a custom op's kernel, which was sent ahead
 
     def encode(self) -> bytes:
         return pickle.dumps(self, 5)

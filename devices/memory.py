@@ -15,11 +15,12 @@ _POOL_SHARE = 8  # the pool keeps at most this fraction of the limit
 class Buffer:
     """An allocation, and the number of values that are it or views of it."""
 
-    __slots__ = ("nbytes", "owners", "reusable", "root")
+    __slots__ = ("nbytes", "on_host", "owners", "reusable", "root")
 
-    def __init__(self, root: Any, nbytes: int, *, reusable: bool) -> None:
+    def __init__(self, root: Any, *, reusable: bool, on_host: bool = False) -> None:
         self.root = root
-        self.nbytes = nbytes
+        self.on_host = on_host  # a GPU keeps it outside its own memory
+        self.nbytes = 0 if on_host else root.nbytes
         self.reusable = reusable  # false once anything outside the executor may hold or share it
         self.owners = 0
 
@@ -90,9 +91,6 @@ class Memory:
 
     def reset_peak(self) -> None:
         self.peak = self.current
-
-    def drop_pool(self) -> None:
-        self._trim(0)
 
     def _trim(self, room: int) -> None:
         while self._pool and (self._pooled > room or len(self._pool) > _POOL_BUFFERS):

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from eagre.devices.custom import CustomKernels
+from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import OPERANDS, Record, Role, Step
 from eagre.devices.kernels import KernelSet
 from eagre.devices.memory import LARGE
@@ -12,28 +14,29 @@ Quick = Callable[[dict[int, Any], Record], Any]
 
 
 class Prepared:
-    __slots__ = ("kernel", "nbytes", "positions", "quick", "step")
+    __slots__ = ("kernel", "nbytes", "positions", "quick", "step", "xp")
 
-    def __init__(self, step: Step, kernels: KernelSet) -> None:
+    def __init__(self, step: Step, kernels: KernelSet, custom: CustomKernels) -> None:
         self.step = step
-        self.kernel = kernels.find(step)
+        self.xp = kernels.xp
+        self.kernel = custom.find(step) if step.custom else kernels.kernels[step.op]
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
-        self.quick = self._bind_quick(kernels)
+        self.quick = self._bind_quick()
 
     def input_ids(self, record: Record) -> list[int]:
         return [record[position] for position in self.positions]
 
-    def _bind_quick(self, kernels: KernelSet) -> Quick | None:
+    def _bind_quick(self) -> Quick | None:
         """A small ufunc of known spec needs no more than a call: its result is fresh and its size known."""
         step = self.step
-        if self.kernel.bind is None or step.refusal or self.nbytes >= LARGE:
+        if self.kernel.bind is None or step.refusal or step.on_host or self.nbytes >= LARGE:
             return None
         if not all(spec.complete for spec in step.inputs + step.outputs):
             return None
-        call = self.kernel.bind(kernels.xp, tuple(spec.dtype for spec in step.inputs), **step.attrs)
+        call = self.kernel.bind(self.xp, tuple(spec.dtype for spec in step.inputs), **step.attrs)
         if step.outputs[0].shape == ():
-            call = partial(_as_array, kernels.xp.asarray, call)
+            call = partial(_as_array, self.xp.asarray, call)
         match step.roles:
             case (Role.VALUE,):
                 return lambda values, record: call(values[record[3]])
@@ -55,11 +58,14 @@ class PreparedSteps(dict[bytes, Prepared]):
 
     _CAPACITY = 8192
 
-    def __init__(self, kernels: KernelSet) -> None:
-        self._kernels = kernels
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self.custom = CustomKernels()
 
     def __missing__(self, code: bytes) -> Prepared:
         if len(self) >= self._CAPACITY:
             self.clear()
-        prepared = self[code] = Prepared(Step.decode(code), self._kernels)
+        step = Step.decode(code)
+        kernels = self._hardware.host_kernels if step.on_host else self._hardware.kernels
+        prepared = self[code] = Prepared(step, kernels, self.custom)
         return prepared

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from eagre.devices.failures import Failure
 from eagre.devices.memory import LARGE, Buffer, Memory, root_of
 from eagre.devices.specs import Spec
@@ -18,23 +16,32 @@ class Store:
         self.values: dict[int, Any] = {}
         self.buffers: dict[int, Buffer] = {}
 
-    def put(self, id: int, value: Any, sources: Sequence[int] = (), *, reusable: bool = True) -> None:
+    def put(self, id: int, value: Any, sources: Sequence[int] = (), *, on_host: bool = False) -> None:
         """Keeps a result, which may be a view of the value of any id in `sources`."""
         if not isinstance(value, Failure):
             root = root_of(value)
             if 2 * value.nbytes < root.nbytes:  # a sliver must not keep a whole buffer alive
                 value = root = value.copy()
             buffer = self._buffer_around(root, sources)
-            if buffer is None:
+            if buffer is None and on_host:
+                buffer = Buffer(root, reusable=False, on_host=True)
+            elif buffer is None:
                 self.memory.require(root.nbytes)
                 self.memory.charge(root.nbytes)
-                if root.nbytes >= LARGE or root is not value or not reusable:
-                    buffer = Buffer(root, root.nbytes, reusable=_is_plain(root))
+                if root.nbytes >= LARGE or root is not value:
+                    buffer = Buffer(root, reusable=_is_plain(root))
             if buffer is not None:
                 buffer.owners += 1
-                buffer.reusable &= reusable
                 self.buffers[id] = buffer
         self.values[id] = value
+
+    def is_on_host(self, id: int) -> bool:
+        return id in self.buffers and self.buffers[id].on_host
+
+    def expose(self, id: int) -> None:
+        """Users' code has seen this value and may keep it, so its buffer must never be written again."""
+        if id in self.buffers:
+            self.buffers[id].reusable = False
 
     def free(self, id: int) -> None:
         """Forgets a value. An unknown id is no error: it was released at its last use, or never made."""
@@ -51,8 +58,7 @@ class Store:
             return False
         value = self.values[id]
         # Only C order, as a fresh result has: layout decides the order of later sums, and so their bits.
-        flags = value.flags
-        return value.shape == spec.shape and value.dtype == spec.dtype and flags.c_contiguous and flags.writeable
+        return value.shape == spec.shape and value.dtype == spec.dtype and _is_writable_in_c_order(value)
 
     def _buffer_around(self, root: Any, sources: Sequence[int]) -> Buffer | None:
         for source in sources:
@@ -60,12 +66,16 @@ class Store:
                 if buffer.root is root:
                     return buffer
             elif source in self.values and self.values[source] is root:
-                buffer = self.buffers[source] = Buffer(root, root.nbytes, reusable=False)
+                buffer = self.buffers[source] = Buffer(root, reusable=False)
                 buffer.owners = 1
                 return buffer
         return None
 
 
+def _is_writable_in_c_order(array: Any) -> bool:
+    return array.flags.c_contiguous and getattr(array.flags, "writeable", True)  # CuPy has no such flag
+
+
 def _is_plain(root: Any) -> bool:
     """Whether an array owns writable memory that holds no pointers."""
-    return isinstance(root, np.ndarray) and root.flags.owndata and root.flags.writeable and not root.dtype.hasobject
+    return root.flags.owndata and getattr(root.flags, "writeable", True) and not root.dtype.hasobject

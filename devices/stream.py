@@ -3,12 +3,12 @@
 import threading
 from typing import Any
 
-import numpy as np
-
+from eagre.devices import variants
 from eagre.devices.executor import Executor, Receive
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import Batch, Request
 from eagre.devices.specs import Spec, spec_of
+from eagre.devices.transfers import DEVICE_TO_HOST
 
 
 class Stream:
@@ -44,27 +44,30 @@ class Stream:
     # The requests.
 
     def fetch(self, *ids: int) -> list[Any]:
-        return [self.export(id) for id in ids]
+        return [self.export(id, DEVICE_TO_HOST) for id in ids]
 
     def describe(self, *ids: int) -> list[Spec | Failure]:
+        self.executor.hardware.synchronize()
         values = map(self.executor.value, ids)
         return [value if type(value) is Failure else spec_of(value) for value in values]
 
-    def export(self, id: int) -> Any:
+    def export(self, id: int, direction: str) -> Any:
         """The value for another device, or its failure as data."""
-        value = self.executor.value(id)
-        # Only a contiguous array enters the object store without first being pickled whole.
-        return value if type(value) is Failure else np.asarray(value, order="C")
+        return self.executor.outgoing(id, direction)
 
     def publish(self, id: int) -> Any:
         """The value for a user's object reference, whose `ray.get` must raise the failure."""
-        value = self.export(id)
+        value = self.export(id, DEVICE_TO_HOST)
         if type(value) is Failure:
             raise value.exception()
-        return value
+        return variants.from_wire(value)
+
+    def transfer_totals(self) -> dict[str, dict[str, int]]:
+        return self.executor.transfers.totals
 
     def settle(self) -> list[Failure]:
         """Marks the end of the work so far, and hands over what the scheduler could not be told."""
+        self.executor.hardware.synchronize()
         return list(self.executor.failures)
 
     def memory_stats(self) -> dict[str, int]:

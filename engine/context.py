@@ -12,14 +12,18 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Self, SupportsIndex, TypeVar, overload
 
+from eagre.devices.dtypes import WITH_VARIANTS
 from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.instructions import Request
+from eagre.devices.kernels import kernel_table
 from eagre.devices.names import LOCAL_CPU, LOCAL_JOB, malformed, name_text, parse_name
 from eagre.engine import lifetime
 from eagre.engine.lane import Lane
+from eagre.engine.op import custom_ops
 from eagre.engine.options import MAX_CPU_DEVICES, DevicePolicy, check_count, make_options
 from eagre.engine.requests import request_one
 from eagre.engine.runtime import Runtime
+from eagre.engine.status import Status, status
 
 T = TypeVar("T")
 
@@ -55,8 +59,8 @@ class _Setting(Generic[T]):
 class Context:
     """An independent set of devices. It starts when first used, and stops when closed or dropped.
 
-    Options: `cpu_devices` (per node), `memory_limit` (bytes per device), `default_precision` (32 or 64),
-    and the first values of the four settings.
+    Options: `cpu_devices`, `gpus` and `simulated_gpus` (each per node), `memory_limit` (bytes per device),
+    `default_precision` (32 or 64), and the first values of the four settings.
     """
 
     synchronous = _Setting[bool]()
@@ -120,8 +124,9 @@ class Context:
 
     def list_logical_devices(self, type: str | None = None) -> list[DeviceRecord]:
         """The devices on which ops can be placed."""
-        devices = self._runtime.devices
-        return [DeviceRecord(str(d), str(d.type)) for d in devices if type is None or d.type == type.upper()]
+        self._runtime.refresh_devices()
+        records = (DeviceRecord(name, str(info.name.type)) for name, info in self._runtime.devices.items())
+        return [record for record in records if type is None or record.device_type == type.upper()]
 
     def set_logical_cpu_devices(self, n: int) -> None:
         """Splits the local CPU into `n` devices, once."""
@@ -139,6 +144,20 @@ class Context:
         """Sets a device's peak to its current bytes."""
         request_one(self._runtime, self._lane(name), Request("reset_memory_stats"))
 
+    def get_transfer_info(self, name: str | DeviceRecord) -> dict[str, dict[str, int]]:
+        """The `count` and `bytes` of a device's `host_to_device`, `device_to_host` and `device_to_device` copies."""
+        return request_one(self._runtime, self._lane(name), Request("transfer_totals"))
+
+    def list_kernels(self, name: str | DeviceRecord) -> dict[str, list[str]]:
+        """The ops that a device can run, custom ones too, each with the dtypes that it takes."""
+        device_type = str(parse_name(self._lane(name).device).type)
+        custom = {op: WITH_VARIANTS for op, types in custom_ops.items() if device_type in types}
+        return {op: sorted(dtypes) for op, dtypes in sorted((custom | kernel_table(device_type)).items())}
+
+    def status(self) -> Status:
+        """A table of the devices, with their nodes, processes, queues, memory and restarts."""
+        return status(self._runtime)
+
     def set_global_seed(self, seed: SupportsIndex) -> None:
         """Makes the draws of `eg.random` that follow repeatable."""
         self._random = (operator.index(seed) % 2**64, itertools.count())
@@ -152,8 +171,10 @@ class Context:
         if name.number is None:
             raise malformed(name_text(device))
         name = name.within(LOCAL_CPU._replace(job=name.job or LOCAL_JOB))
-        if name not in self._runtime.devices:
-            known = ", ".join(map(str, self._runtime.devices[:16]))
+        if str(name) not in self._runtime.devices:
+            self._runtime.refresh_devices()
+        if str(name) not in self._runtime.devices:
+            known = ", ".join(itertools.islice(self._runtime.devices, 16))
             raise ValueError(f"No matching devices found for {name_text(device)!r}; the devices are {known}")
         return self._runtime.lane(str(name))
 

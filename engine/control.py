@@ -27,6 +27,7 @@ def async_clear_error() -> None:
     """Forgets the failures of all ops so far, and gives variables back their last good values."""
     current = context()
     if (runtime := current._started) is not None:
+        runtime.distrust_copies()
         runtime.ask(events.FailuresCleared(runtime.client, next(runtime.sender.ids)))
         for reference in current._variables.valuerefs():
             if (variable := reference()) is not None:
@@ -37,5 +38,6 @@ def cancel() -> None:
     """Cancels the ops that have not started. Reading their results raises `CancelledError`."""
     if (runtime := context()._started) is not None:
         below = next(runtime.sender.ids)
+        runtime.distrust_copies()
         runtime.sender.run(runtime.sender.flush)  # so that the scheduler knows every device with work
         runtime.ask(events.CancelAsked(runtime.client, below))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Record, Request, Role, Step
+from eagre.devices.transfers import direction_between
 from eagre.engine.context import Context, placement_logger
 from eagre.engine.lane import Lane
 from eagre.engine.op import Op
@@ -42,7 +43,9 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
     if op.host_data and type(inputs[0]) is Stored:
         stored = inputs[0]
         outputs = [_receive(context, plan.code, plan.kinds[0], None, lambda: stored.ref, stored.nbytes)]
-        if stored.nbytes:  # an upload, whose reference also serves moves and `object_ref()`
+        if (
+            stored.nbytes and plan.kinds[0].spec.dtype.kind != "O"
+        ):  # an upload, whose reference also serves moves and `object_ref()`
             outputs[0].ref = stored.ref
     else:
         operands = [value.id if type(value) is Value else value for value in inputs]
@@ -89,7 +92,7 @@ def _receive(context: Context, code: bytes, kind: Kind, operand: Any, ref: Calla
 def _copy_on(plan: Plan, source: Value, keep: bool) -> Value:
     """A value on the plan's device. With `keep` it lives as long as its source, so a loop moves it once."""
     copies: dict[Lane, Value] = getattr(source, "copies", {})
-    if plan.lane in copies:
+    if plan.lane in copies and copies[plan.lane].id >= source.runtime.copies_from:
         return copies[plan.lane]
     copy = _move(plan, source)
     if keep:
@@ -99,7 +102,7 @@ def _copy_on(plan: Plan, source: Value, keep: bool) -> Value:
 
 def _move(plan: Plan, source: Value) -> Value:
     origin, id, sender = source.kind, source.id, source.runtime.sender
-    kind = kind_of(source.runtime, origin.spec, plan.lane, origin.deliberate, False)
+    kind = kind_of(source.runtime, origin.spec, plan.lane, origin.deliberate, False, origin.from_shape)
     if origin.host_data and type(data := source.record[OPERANDS]) is bytes:  # the client still has the data
         step = Step.decode(source.record[STEP])._replace(device=plan.lane.device)
         (copy,), record = _prepare(source.context, step.encode(), [kind], [data])
@@ -107,10 +110,14 @@ def _move(plan: Plan, source: Value) -> Value:
         return copy
     reason = f"copied from {origin.lane.device} for {plan.step.op}"
     specs = (origin.spec,)
-    code = Step(RECEIVE, {}, (Role.REMOTE,), specs, specs, plan.lane.device, reason, plan.step.site).encode()
+    direction = direction_between(origin.lane.is_gpu, plan.lane.is_gpu)
+    step = Step(
+        RECEIVE, {"direction": direction}, (Role.REMOTE,), specs, specs, plan.lane.device, reason, plan.step.site
+    )
+    code = step._replace(on_host=kind.on_host).encode()
     uploaded = getattr(source, "ref", None) if origin.host_data else None
 
     def export() -> Any:
-        return uploaded or sender.send(origin.lane, Request("export", (id,))).reply.ref
+        return uploaded or sender.send(origin.lane, Request("export", (id, direction))).reply.ref
 
     return _receive(source.context, code, kind, id, export, origin.spec.nbytes)

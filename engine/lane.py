@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import Entry
+from eagre.devices.names import parse_name
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Reply
@@ -30,6 +31,9 @@ class Lane:
     def __init__(self, index: int, device: str) -> None:
         self.index = index
         self.device = device
+        self.is_gpu = parse_name(device).type == "GPU"
+        self.kernels: dict[str, bytes] = {}  # of the custom ops placed here; any thread may add one
+        self.defined: set[str] = set()  # the kernels and variants that this epoch has been sent
         self.entries: list[Entry] = []  # the next batch
         self.refs: dict[int, Any] = {}  # the object references that ride with it, by output id
         self.ref_bytes = 0
@@ -63,6 +67,10 @@ class Lane:
             self._in_flight.popleft()
             self._entries_in_flight -= entries
             self._bytes_in_flight -= nbytes
+
+    def queued(self) -> int:
+        self.retire(ask=True)
+        return len(self._in_flight)
 
     def blocker(self) -> Call | None:
         """The batch to wait for before issuing more, if too much is in flight."""

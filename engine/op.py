@@ -22,3 +22,7 @@ class Op:
     copies: bool = False  # moving its input is its purpose, so no copy policy objects
     host_result: bool = False  # its result is a shape, which stays in host memory
     host_data: bool = False  # its value comes from the caller
+    kernels: dict[str, bytes] | None = None  # of a custom op: its packed function for each type of device
+
+
+custom_ops: dict[str, frozenset[str]] = {}  # the types of device on which each has a kernel, for listing

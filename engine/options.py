@@ -12,6 +12,8 @@ MAX_CPU_DEVICES = 256
 class Options:
     address: str | None = None
     cpu_devices: int = 1
+    gpus: int | None = None
+    simulated_gpus: int = 0
     memory_limit: int | None = None
     default_precision: int = 32
     synchronous: bool = False
@@ -21,6 +23,9 @@ class Options:
 
     def __post_init__(self) -> None:
         check_count("cpu_devices", self.cpu_devices, 1, MAX_CPU_DEVICES)
+        check_count("simulated_gpus", self.simulated_gpus, 0, MAX_CPU_DEVICES)
+        if self.gpus is not None:
+            check_count("gpus", self.gpus, 0, MAX_CPU_DEVICES)
         if self.memory_limit is not None:
             check_count("memory_limit", self.memory_limit, 1, 2**63)
         _check_choice("default_precision", self.default_precision, (32, 64))

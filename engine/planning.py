@@ -1,5 +1,6 @@
 """Decides, once for each line and kind of input, what an op's outputs are and where it runs."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from types import CodeType, FrameType
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from eagre.actors.placement import Question
 from eagre.devices.dtypes import WEAK_TYPES, dtype_name
 from eagre.devices.errors import InvalidArgumentError, OpError
-from eagre.devices.failures import Diagnosis, diagnose
+from eagre.devices.failures import Diagnosis, Site, diagnose
 from eagre.devices.instructions import Role, Step
 from eagre.devices.names import parse_name, parse_request
 from eagre.devices.specs import UNKNOWN, Spec
@@ -58,14 +59,19 @@ def make_plan(
     specs = [operand.spec if isinstance(operand, Kind) else _immediate(operand) for operand in operands]
     outputs, refusal = _predict(op, specs, attrs, late)
     data = [kind for kind in operands[: len(operands) - len(late)][: op.data] if isinstance(kind, Kind)]
-    lane, reason, deliberate = _place(runtime, op, data, outputs, device, scope)
+    site = site_of(frame)
+    lane, reason, deliberate = _place(runtime, op, data, outputs, device, scope, site)
+    from_shape = op.host_result or _is_shape_arithmetic(op, operands, outputs)
 
     plan = Plan()
+    plan.kinds = [kind_of(runtime, spec, lane, deliberate, op.host_data, from_shape) for spec in outputs]
+    on_host, custom = all(kind.on_host for kind in plan.kinds) and not op.kernels, _send_kernel(op, lane)
     roles = tuple(Role.VALUE if isinstance(operand, Kind) else Role.IMMEDIATE for operand in operands)
     attrs = {name: value for name, value in attrs.items() if name not in late}
-    plan.step = Step(op.name, attrs, roles, tuple(specs), outputs, lane.device, reason, site_of(frame), late, refusal)
+    plan.step = Step(
+        op.name, attrs, roles, tuple(specs), outputs, lane.device, reason, site, late, refusal, on_host, custom
+    )
     plan.code, plan.lane, plan.lane_index, plan.issuer = plan.step.encode(), lane, lane.index, frame.f_code
-    plan.kinds = [kind_of(runtime, spec, lane, deliberate, op.host_data) for spec in outputs]
     plan.moves = {
         position: position < len(operands) - len(late) and _judge_move(runtime, op, kind, lane)
         for position, kind in enumerate(operands)
@@ -75,6 +81,29 @@ def make_plan(
     plain = not (plan.moves or plan.synchronous or options.log_device_placement or op.count or op.host_data)
     plan.kind = plan.kinds[0] if plain else None
     return plan
+
+
+def _is_shape_arithmetic(op: Op, operands: Sequence[Kind | type], outputs: tuple[Spec, ...]) -> bool:
+    inputs = [kind for kind in operands if isinstance(kind, Kind)]
+    specs = [*(kind.spec for kind in inputs), *outputs]
+    return (
+        not (op.copies or op.kernels)
+        and any(kind.from_shape for kind in inputs)
+        and all(kind.from_shape or kind.host_data for kind in inputs)
+        and all(spec.dtype is not None and spec.dtype.kind in "iu" for spec in specs)
+    )
+
+
+def _send_kernel(op: Op, lane: Lane) -> str | None:
+    """Has a custom op's kernel sent ahead, and returns its key. Equal kernels share one."""
+    if op.kernels is None:
+        return None
+    import hashlib
+
+    kernel = op.kernels["GPU" if lane.is_gpu else "CPU"]
+    key = hashlib.sha256(kernel).hexdigest()
+    lane.kernels[key] = kernel
+    return key
 
 
 def _immediate(python_type: type) -> Spec:
@@ -105,13 +134,14 @@ def _predict(
 
 
 def _place(
-    runtime: Runtime, op: Op, data: list[Kind], outputs: tuple[Spec, ...], device: Any, scope: Scope
+    runtime: Runtime, op: Op, data: list[Kind], outputs: tuple[Spec, ...], device: Any, scope: Scope, site: Site
 ) -> tuple[Lane, str, bool]:
     """The op's device, the reason for it, and whether it was chosen on purpose."""
-    dtypes = frozenset(
-        dtype_name(spec.dtype) for spec in ([kind.spec for kind in data] or outputs) if spec.dtype is not None
-    )
-    question = Question(op.name, dtypes, runtime.options.soft_device_placement, host_data=op.host_data)
+    results = _dtype_names(outputs)
+    dtypes = _dtype_names([kind.spec for kind in data]) if data else results
+    custom = None if op.kernels is None else frozenset(op.kernels)
+    soft = runtime.options.soft_device_placement
+    question = Question(op.name, dtypes, soft, host_data=op.host_data, results=results, custom=custom)
     votes: Counter[str] = Counter()
     for kind in data:
         if kind.deliberate:
@@ -130,7 +160,14 @@ def _place(
     placement = runtime.place(question)
     if placement.device is None:
         raise InvalidArgumentError(f"cannot be placed: {placement.reason}", op.name)
+    if placement.warning and "unused GPUs" not in runtime.warned:
+        runtime.warned.add("unused GPUs")
+        warnings.warn_explicit(placement.warning, UserWarning, site.filename, site.lineno)
     return runtime.lane(str(placement.device)), placement.reason, deliberate
+
+
+def _dtype_names(specs: Sequence[Spec]) -> frozenset[str]:
+    return frozenset(dtype_name(spec.dtype) for spec in specs if spec.dtype is not None)
 
 
 def _judge_move(runtime: Runtime, op: Op, kind: Kind, target: Lane) -> bool:

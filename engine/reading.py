@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from eagre.devices import variants
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import Request
 from eagre.devices.specs import Spec
@@ -20,7 +21,7 @@ _BYTES_PER_THREAD = 8 * 1024 * 1024
 
 def fetch(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Any]:
     """The values as NumPy arrays, which may be read-only views of the object store."""
-    return _ask("fetch", values, deadline)
+    return [variants.from_wire(data) for data in _ask("fetch", values, deadline)]
 
 
 def resolve_specs(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Spec]:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from eagre.actors import private_ray
 from eagre.actors import scheduler_state as events
+from eagre.actors.nodes import DeviceInfo, Layout
 from eagre.actors.placement import Placement, Question
 from eagre.devices import failures
 from eagre.devices.errors import UnavailableError
 from eagre.devices.failures import Failure
-from eagre.devices.names import LOCAL_CPU, DeviceName
 from eagre.engine.lane import Call, Lane
 from eagre.engine.options import Options
 from eagre.engine.promise import FOREVER, Deadline
@@ -34,7 +34,10 @@ class Runtime:
         self.client = os.urandom(6).hex()
         self.plans: dict[tuple[Any, ...], Plan] = {}
         self.kinds: dict[tuple[Any, ...], Any] = {}
-        self.devices: list[DeviceName] = []
+        self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
+        self.copies_from = 0  # kept copies with lower ids are made again, as they may have failed on the way
+        self.warned: set[str] = set()
+        self._ever_listed: dict[str, DeviceInfo] = {}
         self._placements: dict[Question, Placement] = {}
         self._lanes: dict[str, Lane] = {}
         self._lane_lock = threading.Lock()
@@ -48,8 +51,17 @@ class Runtime:
         self.options = options
         if local_cpus != self._local_cpus:
             self._local_cpus = local_cpus
-            self.devices = [LOCAL_CPU._replace(number=number) for number in range(local_cpus)]
-            self.sender.run(self._announce_devices)
+            self.refresh_devices()
+        self._forget_plans()
+
+    def refresh_devices(self) -> bool:
+        """Looks for nodes that have joined or left, and says whether the devices have changed."""
+        changed = self.sender.run(self._announce_devices)
+        if changed:
+            self._forget_plans()
+        return changed
+
+    def _forget_plans(self) -> None:
         # New tables, not cleared ones: a plan that another thread is making belongs to the old.
         self._placements = {}
         self.plans = {}
@@ -66,7 +78,10 @@ class Runtime:
     def place(self, question: Question) -> Placement:
         placements = self._placements
         if question not in placements:
-            placements[question] = self.ask(events.PlacementAsked(question))
+            placement = self.ask(events.PlacementAsked(question))
+            if placement.device is None:  # not remembered: a node that joins later may change it
+                return self.place(question) if self.refresh_devices() else placement
+            placements[question] = placement
         return placements[question]
 
     def ask(self, event: events.Event, deadline: Deadline = FOREVER) -> Any:
@@ -89,6 +104,8 @@ class Runtime:
                 lane.epoch, lane.started, lane.lost_below = epoch, False, next(self.sender.ids)
 
         self.sender.run(replace_device)
+        self.distrust_copies()
+        self.refresh_devices()  # its node may be gone
         return loss
 
     def close(self, reason: str) -> None:
@@ -100,21 +117,34 @@ class Runtime:
         self.sender.abandon(reason)
         self.cluster.abandon(reason)
 
+    def distrust_copies(self) -> None:
+        self.copies_from = next(self.sender.ids)
+
     def _note_read(self, failure: Failure) -> None:
+        self.distrust_copies()
         self.sender.post(lambda: self.cluster.tell(events.FailureRead(failure.client, failure.id)))
 
-    def _announce_devices(self) -> None:
-        self.cluster.tell(events.DevicesListed(tuple(self.devices)))
+    def _announce_devices(self) -> bool:
+        layout = Layout(self._local_cpus, self.options.cpu_devices, self.options.gpus, self.options.simulated_gpus)
+        devices = {str(info.name): info for info in self.cluster.list_devices(layout)}
+        if devices == self.devices:
+            return False
         for lane in self.sender.lanes:
-            if lane.started:
-                self.cluster.call(lane.device, "share_cores", self._local_cpus)
+            if lane.started and lane.device in devices and devices[lane.device] != self._ever_listed[lane.device]:
+                self.cluster.call(lane.device, "share_cores", devices[lane.device].share)
+        self.devices = devices
+        self._ever_listed |= devices
+        self.cluster.tell(events.DevicesListed(tuple(info.name for info in devices.values())))
+        return True
 
     def _start_device(self, lane: Lane) -> None:
         from eagre.actors.device import DeviceOptions
 
-        options = DeviceOptions(self.options.memory_limit, self._local_cpus, lane.losses.get(lane.epoch - 1))
-        self.cluster.start_device(lane.device, lane.epoch, options)
-        lane.started = True
+        loss = lane.losses.get(lane.epoch - 1)
+        self.cluster.start_device(
+            lane.epoch, DeviceOptions(self._ever_listed[lane.device], self.options.memory_limit, loss)
+        )
+        lane.started, lane.defined = True, set()
 
 
 def wait_for(reply: "Reply", deadline: Deadline = FOREVER, what: str = "a call") -> Any:

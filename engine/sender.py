@@ -10,6 +10,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from eagre.devices import variants
 from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.instructions import LANE, OUTPUT, Batch, Record, Request
 from eagre.engine.history import History
@@ -108,6 +109,10 @@ class Sender:
         """Sends a lane's pending entries as one batch."""
         if not lane.started:
             self._start_device(lane)
+        if len(lane.defined) < len(lane.kernels) + len(variants.shipped):
+            missing = {key: code for key, code in (lane.kernels | variants.shipped).items() if key not in lane.defined}
+            self.cluster.call(lane.device, "define", self.client, missing)
+            lane.defined.update(missing)
         payload = Batch(self.client, lane.sent + 1, lane.entries, request).encode()
         if lane.entries:
             self.history.add(next(self.ids), payload)

@@ -1,5 +1,7 @@
 """Shapes as users see them."""
 
+from typing import Any, NamedTuple
+
 
 class TensorShape(tuple[int | None, ...]):
     """A tuple of sizes, in which `None` is a size that is not known."""
@@ -9,3 +11,10 @@ class TensorShape(tuple[int | None, ...]):
     @property
     def ndims(self) -> int:
         return len(self)
+
+
+class TensorSpec(NamedTuple):
+    """A tensor's shape and dtype. `None` stands for a size, a shape or a dtype that is not known."""
+
+    shape: Any
+    dtype: Any

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.instructions import Record
+from eagre.devices.names import parse_name
 from eagre.devices.specs import Spec
 from eagre.engine.lane import Lane
 
@@ -17,20 +18,26 @@ _MAX_KINDS = 65_536
 class Kind:
     """All that dispatch needs to know of an input. Interned, so that it hashes by identity."""
 
-    __slots__ = ("deliberate", "host_data", "lane", "spec")
+    __slots__ = ("deliberate", "from_shape", "host_data", "lane", "spec")
 
-    def __init__(self, spec: Spec, lane: Lane, deliberate: bool, host_data: bool) -> None:
+    def __init__(self, spec: Spec, lane: Lane, deliberate: bool, host_data: bool, from_shape: bool) -> None:
         self.spec = spec
         self.lane = lane
         self.deliberate = deliberate  # placed on purpose, or derived from such
-        self.host_data = host_data
+        self.host_data = host_data  # a constant from the caller
+        self.from_shape = from_shape  # a shape, or integer arithmetic on shapes and constants
+
+    @property
+    def on_host(self) -> bool:
+        """Whether it was placed on a GPU, but stays in the memory of that GPU's node."""
+        return self.lane.is_gpu and (self.from_shape or (self.spec.dtype is not None and self.spec.dtype.kind == "T"))
 
     @property
     def backing_device(self) -> str:
-        return self.lane.device
+        return str(parse_name(self.lane.device)._replace(type="CPU", number=0)) if self.on_host else self.lane.device
 
     def with_spec(self, runtime: "Runtime", spec: Spec) -> "Kind":
-        return kind_of(runtime, spec, self.lane, self.deliberate, self.host_data)
+        return kind_of(runtime, spec, self.lane, self.deliberate, self.host_data, self.from_shape)
 
 
 def kind_of(runtime: "Runtime", *traits: Any) -> Kind:

@@ -18,20 +18,44 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run the GPU tests on a real GPU; fail without one")
+
+
 @pytest.fixture(scope="session")
 def shared_context():
-    yield eg.init(cpu_devices=2)
+    yield eg.init(cpu_devices=2, gpus=0)
     eg.shutdown()
+
+
+@pytest.fixture(scope="session")
+def shared_gpu_context(shared_context, request):
+    real = request.config.getoption("--real-gpu")
+    with contextlib.closing(eg.Context(gpus=1 if real else 0, simulated_gpus=1 if real else 2)) as context:
+        if len(context.list_logical_devices("GPU")) < 2:
+            pytest.fail("--real-gpu was given, but Ray sees no GPU or CuPy is not installed")
+        yield context
 
 
 @pytest.fixture
 def ctx(shared_context):
     """The default context, with two CPU devices. A test must leave no failure unread."""
-    yield shared_context
-    shared_context.synchronous = False
-    shared_context.soft_device_placement = True
-    shared_context.log_device_placement = False
-    shared_context.device_policy = "silent"
+    yield from _lent(shared_context)
+
+
+@pytest.fixture
+def gpu(shared_gpu_context):
+    """A current context with one CPU and two GPUs. `GPU:0` is real under `--real-gpu`; otherwise both are simulated."""
+    with shared_gpu_context.as_default():
+        yield from _lent(shared_gpu_context)
+
+
+def _lent(context):
+    yield context
+    context.synchronous = False
+    context.soft_device_placement = True
+    context.log_device_placement = False
+    context.device_policy = "silent"
     try:
         eg.async_wait(timeout=60)
     finally:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eagre.devices.instructions import Step
 from eagre.devices.kernels import (  # noqa: F401  (importing a family registers its kernels)
     checks,
     creation,
     elementwise,
     fourier,
+    gpu,
     indexing,
     linear_algebra,
     manipulation,
@@ -28,9 +28,6 @@ class KernelSet:
     xp: Module
     kernels: dict[str, Kernel]
 
-    def find(self, step: Step) -> Kernel:
-        return self.kernels[step.op]
-
 
 def numpy_kernels() -> KernelSet:
     return KernelSet(np, KERNELS)
@@ -38,4 +35,5 @@ def numpy_kernels() -> KernelSet:
 
 def kernel_table(device_type: str) -> dict[str, frozenset[str]]:
     """The ops of a type of device, each with its dtypes."""
-    return {name: kernel.dtypes for name, kernel in KERNELS.items()}
+    kernels = gpu.kernels() if device_type == "GPU" else KERNELS
+    return {name: kernel.dtypes for name, kernel in kernels.items() if kernel.dtypes}

@@ -4,19 +4,20 @@ from typing import Any
 
 import numpy as np
 
+from eagre.devices.dtypes import WITH_VARIANTS
 from eagre.devices.failures import Failure
 from eagre.devices.kernels.registry import Array, Module, kernel
 from eagre.devices.specs import Spec, spec_of
 
 
-@kernel(handles_failures=True)
+@kernel(WITH_VARIANTS, handles_failures=True)
 def assign(xp: Module, current: Any, good: Any, new: Any, *, spec: Spec, fresh: bool) -> list[Any]:
     """A failure sticks to `current`, unless the variable is `fresh`: new, or just cleared."""
     spoiled = type(current) is Failure and not fresh
     return [current if spoiled else new, good if type(new) is Failure else new]
 
 
-@kernel(may_view=True)
+@kernel(WITH_VARIANTS, may_view=True)
 def conform(xp: Module, x: Array, *like: Array, spec: Spec) -> Array:
     """`x` as the new value of something of this spec, or of the spec of `like` if that is not all known."""
     spec = spec_of(like[0]) if like else spec

@@ -1,0 +1,62 @@
+"""Runs users' kernels, and keeps them from changing or holding on to what the device owns."""
+
+import pickle
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from eagre.devices import library, variants
+from eagre.devices.dtypes import WITH_VARIANTS, as_dtype
+from eagre.devices.instructions import Step
+from eagre.devices.kernels.registry import Array, Kernel, Module
+from eagre.devices.specs import Spec
+
+
+class CustomKernels:
+    def __init__(self) -> None:
+        self._functions: dict[str, Any] = {}  # packed until first used
+
+    def define(self, key: str, definition: bytes) -> None:
+        self._functions.setdefault(key, definition)
+
+    def find(self, step: Step) -> Kernel:
+        return Kernel(partial(self._run, str(step.custom), step.outputs), WITH_VARIANTS)
+
+    def _run(
+        self, key: str, outputs: tuple[Spec, ...], xp: Module, *inputs: Array, attributes: bytes, count: int
+    ) -> list[Array]:
+        if type(self._functions[key]) is bytes:
+            self._functions[key] = library.unpack(self._functions[key])
+        try:
+            result = self._functions[key](*map(_read_only, inputs), **pickle.loads(attributes))
+        except (SystemExit, KeyboardInterrupt) as error:  # one op must not take the device with it
+            raise RuntimeError(f"the kernel raised {error!r}") from error
+        several = isinstance(result, tuple) and not variants.holds_variants(result)
+        results = list(result) if several or (count > 1 and isinstance(result, list | tuple)) else [result]
+        if len(results) != count:
+            raise ValueError(
+                f"the kernel returned {len(results)} outputs, not {count}; declare them with infer= or outputs="
+            )
+        return [_own_array(xp, value, spec) for value, spec in zip(results, outputs, strict=True)]
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    if isinstance(view, np.ndarray):  # CuPy has no such flag
+        view.flags.writeable = False
+    return view
+
+
+def _own_array(xp: Module, value: Any, declared: Spec) -> Array:
+    """A copy, since the kernel may keep what it returned and change it later."""
+    if value is None:
+        raise TypeError("the kernel returned None; an op needs a result")
+    if variants.holds_variants(value):
+        return variants.as_variant_array(value)
+    if not isinstance(value, xp.ndarray):
+        value = np.asarray(value, None if hasattr(value, "dtype") else declared.dtype)
+    dtype = as_dtype(value.dtype)
+    if dtype.kind == "O":
+        return variants.as_variant_array(value)
+    return (np if dtype.hasobject else xp).array(value, dtype)

@@ -1,0 +1,63 @@
+"""A table of a context's devices."""
+
+from typing import NamedTuple
+
+from eagre.actors.nodes import DeviceInfo
+from eagre.devices.errors import DeadlineExceededError, UnavailableError
+from eagre.devices.memory import format_bytes
+from eagre.engine.lane import Call
+from eagre.engine.promise import Deadline
+from eagre.engine.requests import control
+from eagre.engine.runtime import Runtime, wait_for
+
+_PATIENCE_SECONDS = 5
+
+
+class DeviceStatus(NamedTuple):
+    device: str
+    node: str
+    state: str  # "not started", "running", "not answering" or "dead"
+    simulated: bool
+    pid: int | None
+    queued: int  # batches sent and not yet finished
+    memory: int
+    restarts: int
+
+
+class Status(list[DeviceStatus]):
+    """A row for each device. It prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [("device", "node", "state", "pid", "queued", "memory", "restarts")]
+        for row in self:
+            state = f"{row.state}, simulated" if row.simulated else row.state
+            numbers = str(row.pid or "-"), str(row.queued), format_bytes(row.memory), str(row.restarts)
+            rows.append((row.device, row.node, state, *numbers))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def status(runtime: Runtime) -> Status:
+    """Starts no device, and waits for no op."""
+    runtime.refresh_devices()
+    lanes = runtime.sender.run(lambda: [lane for lane in runtime.sender.lanes if lane.started or lane.entries])
+    calls = {lane.device: control(runtime, lane, "health") for lane in lanes}
+    deadline = Deadline(_PATIENCE_SECONDS)
+    return Status(_row(runtime, info, calls.get(name), deadline) for name, info in runtime.devices.items())
+
+
+def _row(runtime: Runtime, info: DeviceInfo, call: Call | None, deadline: Deadline) -> DeviceStatus:
+    name = str(info.name)
+    restarts = next((lane.epoch for lane in runtime.sender.lanes if lane.device == name), 0)
+    row = DeviceStatus(name, info.node.address, "not started", info.simulated, None, 0, 0, restarts)
+    if call is None:
+        return row
+    try:
+        health = wait_for(call.reply, deadline)
+    except DeadlineExceededError:
+        return row._replace(state="not answering")
+    except UnavailableError as error:
+        runtime.mourn(call, error.message)
+        return row._replace(state="dead")
+    queued = runtime.sender.run(call.lane.queued)
+    return row._replace(state="running", pid=health["pid"], queued=queued, memory=health["current"])

@@ -1,0 +1,155 @@
+"""A real Ray cluster on loopback: a head without CPUs, and two workers. The tests run in order and change it."""
+
+import contextlib
+import pathlib
+import shutil
+
+import numpy as np
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import eagre as eg
+from eagre.actors.private_ray import quiet_start
+
+NODE = {"object_store_memory": 200 << 20}
+TASK = "/job:worker/replica:0/task:"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    quick_deaths = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+    with quiet_start():
+        head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "_system_config": quick_deaths, **NODE}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            for _ in range(2):
+                cluster.add_node(num_cpus=1, num_gpus=0, **NODE)
+            ray.init(cluster.address)
+            yield cluster
+        finally:
+            eg.shutdown()
+            ray.shutdown()
+            cluster.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def context(cluster):
+    yield eg.init()
+    eg.async_wait(timeout=60)
+
+
+@eg.custom_op(pure=False)
+def node_id():
+    return ray.get_runtime_context().get_node_id()
+
+
+def test_nodes_are_tasks_whose_devices_start_on_first_use(context):
+    names = ["/job:localhost/replica:0/task:0", TASK + "0", TASK + "1"]
+    assert [device.name for device in context.list_logical_devices()] == [f"{n}/device:CPU:0" for n in names]
+    assert {row.state for row in context.status()} == {"not started"}
+    with eg.device("/job:worker"):
+        assert (eg.ones(2) + 1).wait().device == f"{TASK}0/device:CPU:0"
+    assert [row.state for row in context.status()] == ["not started", "running", "not started"]
+
+
+def test_devices_are_pinned_to_their_nodes(context):
+    found = []
+    for device in context.list_logical_devices():
+        with eg.device(device):
+            found.append(node_id())
+    ids = [array.item() for array in eg.get(found)]
+    assert ids[0] == ray.get_runtime_context().get_node_id()
+    assert sorted(ids) == sorted(node["NodeID"] for node in ray.nodes())
+
+
+@pytest.mark.parametrize("size", [10, 1_000_000])
+def test_values_and_failures_move_between_nodes(size):
+    data = np.arange(size, dtype=np.float64)
+    x = eg.asarray(data)
+    for task in (0, 1, 0, 1):
+        with eg.device(f"/job:worker/task:{task}"):
+            x = x + 1
+    np.testing.assert_array_equal(x.cpu().numpy(), data + 4)
+    np.testing.assert_array_equal(x.numpy(), data + 4)
+    with pytest.raises(eg.errors.OutOfRangeError) as caught:
+        x[size].to_device("/job:worker/task:0").cpu().numpy()
+    assert caught.value.device == f"{TASK}1/device:CPU:0"
+
+
+@pytest.mark.parametrize("name", [f"{TASK}0/device:GPU:42", f"{TASK}9", "/job:trainer"])
+def test_an_unknown_remote_device_is_an_error_even_under_soft_placement(name):
+    with eg.device(name), pytest.raises(eg.errors.InvalidArgumentError, match="unknown device"):
+        eg.ones(1)
+
+
+def test_without_a_gpu_ops_and_constants_fall_to_the_local_cpu():
+    for scope in ("GPU", "GPU:0"):
+        with eg.device(scope):
+            made = [eg.constant(1.0), eg.constant(1), eg.constant("text"), eg.ones(1) + 1]
+        assert {name for t in made for name in (t.device, t.backing_device)} == {made[0].cpu().device}
+
+
+def test_remote_cpus_do_not_block_splitting_the_local_one():
+    with contextlib.closing(eg.Context()) as other:
+        assert len(other.list_logical_devices("CPU")) == 3
+        other.set_logical_cpu_devices(4)
+        assert len(other.list_logical_devices("CPU")) == 6 and len(other.list_physical_devices("CPU")) == 3
+
+
+def join_with(cluster, folder, **resources):
+    """A node whose Python finds `folder` first."""
+    return cluster.add_node(num_cpus=0, env_vars={"PYTHONPATH": str(folder)}, **NODE, **resources)
+
+
+def test_a_late_node_appears_and_its_gpus_are_reserved_and_shared(cluster, context, tmp_path):
+    (tmp_path / "cupy.py").write_text(
+        "import os\nraise ImportError('no CuPy for card ' + os.environ['CUDA_VISIBLE_DEVICES'])"
+    )
+    node = join_with(cluster, tmp_path, num_gpus=2)
+    with eg.device("/job:worker/task:2/device:CPU:0"):
+        assert node_id().item() == node.node_id
+    with eg.device("GPU:0"), pytest.warns(UserWarning, match=f"{TASK}2/device:GPU:1") as caught:
+        eg.ones(1) + 1
+    assert len(caught) == 1
+
+    def card_of(number):
+        with pytest.raises(eg.errors.UnavailableError, match=r"eagre\[cuda12\]") as failed:
+            eg.ones(1, device=f"/job:worker/task:2/device:GPU:{number}").numpy()
+        return str(failed.value).partition("for card ")[2][0]
+
+    cards = [card_of(0), card_of(1)]
+    with contextlib.closing(eg.Context()) as other, other.as_default():
+        assert card_of(1) == cards[1] != cards[0]
+    assert ray.available_resources().get("GPU", 0) == 0
+    cluster.remove_node(node)
+
+
+@pytest.mark.parametrize("fault", ["absent", "other version"])
+def test_a_node_without_this_eagre_says_so(cluster, context, tmp_path, fault):
+    if fault == "absent":
+        (tmp_path / "eagre.py").write_text("raise ModuleNotFoundError(\"No module named 'eagre'\")")
+    else:
+        shutil.copytree(pathlib.Path(eg.__file__).parent, tmp_path / "eagre")
+        with open(tmp_path / "eagre" / "__init__.py", "a") as file:
+            file.write("__version__ = '0.0.0'\n")
+    node = join_with(cluster, tmp_path, num_gpus=0)
+    wanted = "eagre is not installed on its node" if fault == "absent" else "this node has eagre 0.0.0"
+    with pytest.raises(eg.errors.UnavailableError, match=wanted):
+        eg.ones(1, device=context.list_logical_devices()[-1]).numpy()
+    cluster.remove_node(node)
+
+
+def test_a_lost_node_fails_its_tensors_and_keeps_the_numbers(cluster, context):
+    doomed, spared = (eg.ones(3, device=f"/job:worker/task:{task}").wait() for task in (0, 1))
+    with eg.device(doomed.device):
+        id = node_id().item()
+    cluster.remove_node(next(node for node in cluster.worker_nodes if node.node_id == id), allow_graceful=False)
+    with pytest.raises(eg.errors.UnavailableError, match="task:0"):
+        doomed.numpy(timeout=60)
+    assert (spared + 1).tolist() == [2, 2, 2] and spared.device in [d.name for d in context.list_logical_devices()]
+
+
+def test_ray_client_is_refused_with_advice():
+    with pytest.raises(eg.errors.UnavailableError, match="ray job submit"):
+        eg.Context(address="ray://127.0.0.1:10001").ensure_initialized()

@@ -1,0 +1,78 @@
+"""What can be checked of the CuPy path without a GPU."""
+
+import ast
+import functools
+import pathlib
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+from eagre.actors import nodes
+from eagre.devices import kernels
+from eagre.devices.kernels.elementwise import UFUNCS
+
+DEVICES = pathlib.Path(kernels.__file__).parent.parent
+
+needs_cupy = pytest.mark.skipif(sys.platform != "linux", reason="CuPy has no build for this platform")
+
+
+def _dotted(node):
+    if isinstance(node, ast.Attribute):
+        return (*_dotted(node.value), node.attr)
+    if isinstance(node, ast.Call) and _dotted(node.func) == ("scipy_module",):
+        return ("cupyx", "scipy", node.args[1].value)
+    return (node.id,) if isinstance(node, ast.Name) else ("",)
+
+
+def _names_used():
+    for path in DEVICES.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            root, *rest = _dotted(node)
+            if root in ("xp", "cupy", "cupyx") and rest:
+                yield ("cupy" if root == "xp" else root, *rest)
+    yield from (("cupy", name) for name in UFUNCS)
+
+
+@needs_cupy
+def test_cupy_has_every_function_that_the_kernels_name():
+    with warnings.catch_warnings(action="ignore"):  # it may miss the CUDA toolkit
+        import cupy
+        import cupyx.scipy.linalg
+        import cupyx.scipy.special
+
+    def exists(name):
+        try:
+            return functools.reduce(getattr, name[1:], {"cupy": cupy, "cupyx": cupyx}[name[0]]) is not None
+        except AttributeError:
+            return False
+
+    names = set(_names_used())
+    assert len(names) > 120 and not exists(("cupy", "no_such_function"))
+    assert [".".join(name) for name in sorted(names) if not exists(name)] == []
+
+
+@needs_cupy
+def test_a_sticky_cuda_error_ends_the_device():
+    program = """
+import cupy
+from eagre.devices.cuda import CudaGpu
+
+def illegal_address():
+    raise cupy.cuda.runtime.CUDARuntimeError(700)
+
+cupy.cuda.runtime.deviceSynchronize = illegal_address
+CudaGpu.synchronize(None)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
+    assert ended.returncode == 1 and "ends after a CUDA error: cudaErrorIllegalAddress" in ended.stderr
+
+
+def test_a_gpu_without_cupy_gets_one_warning_that_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(nodes, "_warned", False)
+    table = [{"NodeID": "here", "NodeManagerAddress": "127.0.0.1", "Alive": True, "Resources": {"GPU": 2}}]
+    with pytest.warns(UserWarning, match=r"eagre\[cuda12\]") as caught:
+        listed = [nodes.devices_of(table, "here", "a session", nodes.Layout(1, 1, None, 0)) for _ in range(2)]
+    assert len(caught) == 1 and [info.name.type for info in listed[1]] == ["CPU"]
