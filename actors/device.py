@@ -92,7 +92,7 @@ class Device:
             failures.clear()
 
 
-def _receive(refs: dict[int, Any], id: int, is_cancelled: Callable[[], bool]) -> Any:
+def _receive(refs: dict[int, Any], id: int, is_cancelled: Callable[[], bool], source: str) -> Any:
     while True:
         try:
             value = ray.get(refs[id], timeout=_POLL_SECONDS)
@@ -104,7 +104,7 @@ def _receive(refs: dict[int, Any], id: int, is_cancelled: Callable[[], bool]) ->
             if is_cancelled():
                 raise cancelled() from None
         except ray.exceptions.RayError as error:
-            raise UnavailableError(f"the source of the value is gone: {cause_of(error)}") from None
+            raise UnavailableError(f"the value was lost with {source}: {cause_of(error)}") from None
         else:
             del refs[id]
             return value

@@ -1,5 +1,7 @@
 """One client's root failures that nobody has read."""
 
+import itertools
+
 from eagre.devices.failures import Failure
 
 CAPACITY = 10_000
@@ -20,9 +22,10 @@ class Ledger:
     def report(self, failure: Failure) -> None:
         if failure.id in self._read or failure.id in self._unread or failure.id < self._cleared_below:
             return
-        if len(self._unread) < CAPACITY:
-            self._unread[failure.id] = failure
-        else:
+        self._unread[failure.id] = failure
+        if len(self._unread) > CAPACITY:  # the earliest matter most; in a flood, the newcomer is the latest
+            late = failure.id > next(itertools.islice(reversed(self._unread), 1, None))
+            del self._unread[failure.id if late else max(self._unread)]
             self._overflow += 1
 
     def mark_read(self, id: int) -> None:

@@ -150,12 +150,13 @@ def _ensure_token() -> None:
 def _process_restored() -> Iterator[None]:
     """Undoes what importing and starting Ray does to the interpreter."""
     excepthook, traced_faults = sys.excepthook, faulthandler.is_enabled()
+    log_level = logging.getLogger("ray").level
     before = {name: value for name, value in os.environ.items() if _is_rays(name)}
     try:
         yield
     finally:
         sys.excepthook = excepthook
-        logging.getLogger("ray").setLevel(logging.WARNING)  # it was ERROR only for a silent start
+        logging.getLogger("ray").setLevel(log_level or logging.WARNING)  # ERROR was only for a silent start
         if not traced_faults:
             faulthandler.disable()
         for name in [name for name in os.environ if _is_rays(name) and name not in before]:

@@ -31,7 +31,7 @@ class CustomKernels:
         try:
             result = self._functions[key](*map(_read_only, inputs), **pickle.loads(attributes))
         except (SystemExit, KeyboardInterrupt) as error:  # one op must not take the device with it
-            raise RuntimeError(f"the kernel raised {error!r}") from error
+            raise RuntimeError(f"the kernel raised {error!r}").with_traceback(error.__traceback__) from None
         several = isinstance(result, tuple) and not variants.holds_variants(result)
         results = list(result) if several or (count > 1 and isinstance(result, list | tuple)) else [result]
         if len(results) != count:

@@ -18,7 +18,8 @@ from eagre.devices.store import Store
 from eagre.devices.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Transfers
 
 # Waits for the value of a `receive` op, by output id, for as long as the callback returns false.
-Receive = Callable[[int, Callable[[], bool]], Any]
+# The last argument names where it comes from.
+Receive = Callable[[int, Callable[[], bool], str], Any]
 
 
 def cancelled() -> errors.CancelledError:
@@ -138,7 +139,8 @@ class Executor:
         if (failure := self._obstacle(prepared, id, operands)) is not None:
             return [failure] * len(step.outputs)
         if step.op == RECEIVE:
-            data = receive(id, lambda: id < self.cancel_below)
+            is_upload = step.attrs.get("origin") == "constant"  # cancelling work must not lose data
+            data = receive(id, lambda: id < self.cancel_below and not is_upload, step.attrs.get("source", "its source"))
             if type(data) is Failure:
                 return [data]
             results = self.transfers.inward(data, step.attrs.get("direction", HOST_TO_DEVICE), on_host=step.on_host)

@@ -53,7 +53,7 @@ class Failure:
     def exception(self) -> errors.OpError:
         """A new exception each time, so that no stored object ever holds a traceback's frames."""
         error_class = _error_class(self.error_type, self.cause_type)  # type: ignore[arg-type]
-        error = error_class.__new__(error_class)
+        error = _blank(error_class)
         errors.OpError.__init__(error, self.message, self.op, self.device)
         if self.site is not None:
             error._origin = f"\n  on {self.device}, issued at\n{self.site}"
@@ -100,6 +100,7 @@ def diagnose(error: BaseException, *, with_stack: bool = False) -> Diagnosis:
     return Diagnosis(error_type, message, _pickle_class(type(error)), stack.rstrip())
 
 
+_HEAP_TYPE = 1 << 9  # the flag of classes that are not built in
 _DEVICES = __file__.removesuffix("failures.py")
 
 
@@ -115,6 +116,14 @@ def _pickle_class(cause: type[BaseException]) -> bytes | None:
         return None
 
 
+def _blank(error_class: type[errors.OpError]) -> errors.OpError:
+    """An instance whose `__init__` has not run. Only the builtin that decides its layout may allocate it."""
+    base: Any = error_class
+    while base.__flags__ & _HEAP_TYPE:
+        base = base.__base__
+    return base.__new__(error_class)
+
+
 @lru_cache(maxsize=256)
 def _error_class(error_type: type[errors.OpError], cause_type: bytes | None) -> type[errors.OpError]:
     """A class that is caught both as `error_type` and as the kernel's own exception."""
@@ -123,7 +132,7 @@ def _error_class(error_type: type[errors.OpError], cause_type: bytes | None) -> 
         if issubclass(error_type, cause):
             return error_type
         mixed = type(error_type.__name__, (error_type, cause), {"__module__": error_type.__module__})
-        errors.OpError.__init__(mixed.__new__(mixed), "")  # type: ignore[call-overload]
+        errors.OpError.__init__(_blank(mixed), "")
     except Exception:  # the class is not importable here, or cannot be combined
         return error_type
     return mixed

@@ -14,7 +14,7 @@ CopyArray = Callable[[Any], Any]
 
 class Codec(NamedTuple):
     name: str
-    class_name: str  # not the class: shipped by value and imported by name, it can exist twice on a device
+    cls: type
     encode: Callable[[Any], tuple[Any, Sequence[Any]]]
     decode: Callable[[Any, list[Any]], Any]
     copy: Callable[[Any, str, CopyArray], Any] | None
@@ -57,7 +57,7 @@ def register_variant(
     """
     if not isinstance(name, str) or not isinstance(cls, type) or not (callable(encode) and callable(decode)):
         raise TypeError("register_variant takes a name, a class, and the functions encode= and decode=")
-    codec = Codec(name, _class_name(cls), encode, decode, copy)
+    codec = Codec(name, cls, encode, decode, copy)
     shipped[f"variant {len(shipped)}"] = library.pack(codec, f"the variant {name!r}")
     _add(codec)
 
@@ -78,13 +78,9 @@ def _known() -> dict[str, Codec]:
     return _codecs
 
 
-def _class_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
 def _find(obj: object) -> Codec | None:
-    codecs = {codec.class_name: codec for codec in _known().values()}
-    return next((codecs[name] for name in map(_class_name, type(obj).__mro__) if name in codecs), None)
+    codecs = {codec.cls: codec for codec in _known().values()}
+    return next((codecs[cls] for cls in type(obj).__mro__ if cls in codecs), None)
 
 
 def _codec_of(obj: object) -> Codec:

@@ -112,7 +112,14 @@ def _move(plan: Plan, source: Value) -> Value:
     specs = (origin.spec,)
     direction = direction_between(origin.lane.is_gpu, plan.lane.is_gpu)
     step = Step(
-        RECEIVE, {"direction": direction}, (Role.REMOTE,), specs, specs, plan.lane.device, reason, plan.step.site
+        RECEIVE,
+        {"direction": direction, "source": origin.lane.device},
+        (Role.REMOTE,),
+        specs,
+        specs,
+        plan.lane.device,
+        reason,
+        plan.step.site,
     )
     code = step._replace(on_host=kind.on_host).encode()
     uploaded = getattr(source, "ref", None) if origin.host_data else None

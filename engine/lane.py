@@ -23,6 +23,7 @@ class Call(NamedTuple):
     epoch: int
     number: int
     reply: "Reply"
+    awaited: bool = True  # it ends with a request, so someone else will look at its reply
 
 
 class Lane:
@@ -46,10 +47,10 @@ class Lane:
         self._in_flight: deque[tuple[Call, int, int]] = deque()
         self._entries_in_flight = self._bytes_in_flight = 0
 
-    def launch(self, reply: "Reply", payload_bytes: int) -> Call:
+    def launch(self, reply: "Reply", payload_bytes: int, *, awaited: bool) -> Call:
         """Notes that the next batch has gone."""
         self.sent += 1
-        call = Call(self, self.epoch, self.sent, reply)
+        call = Call(self, self.epoch, self.sent, reply, awaited)
         nbytes = payload_bytes + self.ref_bytes
         self._in_flight.append((call, len(self.entries), nbytes))
         self._entries_in_flight += len(self.entries)
@@ -58,15 +59,22 @@ class Lane:
         self.refs, self.ref_bytes = {}, 0
         return call
 
-    def retire(self, *, ask: bool) -> None:
-        """Forgets finished batches, whose replies may hold memory. With `ask`, it asks Ray which they are."""
+    def retire(self, *, ask: bool) -> Call | None:
+        """Forgets finished batches, whose replies may hold memory. With `ask`, it asks Ray which they are.
+
+        Returns the last of them whose outcome nobody knows.
+        """
+        unseen = None
         while self._in_flight:
             call, entries, nbytes = self._in_flight[0]
-            if call.number > self.finished and not (ask and call.reply.done()):
-                return
+            if call.number > self.finished:
+                if not (ask and call.reply.done()):
+                    break
+                unseen = unseen if call.awaited else call
             self._in_flight.popleft()
             self._entries_in_flight -= entries
             self._bytes_in_flight -= nbytes
+        return unseen
 
     def queued(self) -> int:
         self.retire(ask=True)

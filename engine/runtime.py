@@ -43,7 +43,7 @@ class Runtime:
         self._lane_lock = threading.Lock()
         self._local_cpus = 0
         self.cluster = Cluster(session)
-        self.sender = Sender(self.client, self.cluster, self._start_device)
+        self.sender = Sender(self.client, self.cluster, self._start_device, self._mourn)
         failures.witnesses[self.client] = self._note_read
 
     def configure(self, options: Options, local_cpus: int) -> None:
@@ -93,20 +93,7 @@ class Runtime:
 
     def mourn(self, call: Call, cause: str) -> Failure:
         """Has the device that died during a call replaced, and returns the failure of all that it held."""
-        lane = call.lane
-        message = f"{lane.device} died, and the tensors that it held are lost ({cause})"
-        candidate = Failure(self.client, next(self.sender.ids), UnavailableError, message, None, lane.device)
-        loss = lane.losses.setdefault(call.epoch, candidate)
-        epoch = self.ask(events.DeviceDied(lane.device, call.epoch, loss))
-
-        def replace_device() -> None:
-            if epoch > lane.epoch:
-                lane.epoch, lane.started, lane.lost_below = epoch, False, next(self.sender.ids)
-
-        self.sender.run(replace_device)
-        self.distrust_copies()
-        self.refresh_devices()  # its node may be gone
-        return loss
+        return self.sender.run(lambda: self._mourn(call, cause))
 
     def close(self, reason: str) -> None:
         self.sender.close(reason)
@@ -136,6 +123,22 @@ class Runtime:
         self._ever_listed |= devices
         self.cluster.tell(events.DevicesListed(tuple(info.name for info in devices.values())))
         return True
+
+    def _mourn(self, call: Call, cause: str) -> Failure:
+        lane = call.lane
+        if call.epoch not in lane.losses:
+            message = f"{lane.device} died, and the tensors that it held are lost ({cause})"
+            loss = Failure(self.client, next(self.sender.ids), UnavailableError, message, None, lane.device)
+            lane.losses[call.epoch] = loss
+            try:
+                epoch = wait_for(self.cluster.tell(events.DeviceDied(lane.device, call.epoch, loss)))
+            except UnavailableError:  # without a scheduler, the device stays dead
+                return loss
+            lane.epoch, lane.started, lane.lost_below = epoch, False, next(self.sender.ids)
+            self.distrust_copies()
+            if self._announce_devices():  # its node is gone too
+                self._forget_plans()
+        return lane.losses[call.epoch]
 
     def _start_device(self, lane: Lane) -> None:
         from eagre.actors.device import DeviceOptions

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from eagre.devices import variants
-from eagre.devices.errors import FailedPreconditionError
+from eagre.devices.errors import FailedPreconditionError, UnavailableError
 from eagre.devices.instructions import LANE, OUTPUT, Batch, Record, Request
 from eagre.engine.history import History
 from eagre.engine.lane import Call, Lane
@@ -37,7 +37,13 @@ class Lease(weakref.ref[Any]):
 
 
 class Sender:
-    def __init__(self, client: str, cluster: "Cluster", start_device: Callable[[Lane], None]) -> None:
+    def __init__(
+        self,
+        client: str,
+        cluster: "Cluster",
+        start_device: Callable[[Lane], None],
+        mourn: Callable[[Call, str], object],
+    ) -> None:
         self.client = client
         self.cluster = cluster
         # In program order: records, the leases of dropped values, and jobs for this thread.
@@ -49,6 +55,7 @@ class Sender:
         self.history = History()
         self.closed: str | None = None
         self._start_device = start_device
+        self._mourn = mourn
         self._bell: SimpleQueue[object] = SimpleQueue()
         self._idle = False
         self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
@@ -116,7 +123,7 @@ class Sender:
         payload = Batch(self.client, lane.sent + 1, lane.entries, request).encode()
         if lane.entries:
             self.history.add(next(self.ids), payload)
-        return lane.launch(self.cluster.run(lane.device, payload, lane.refs), len(payload))
+        return lane.launch(self.cluster.run(lane.device, payload, lane.refs), len(payload), awaited=request is not None)
 
     def flush(self) -> None:
         for lane in self.lanes:
@@ -147,7 +154,8 @@ class Sender:
                 quiet_ticks = 0 if rung or self.log else quiet_ticks + 1
                 self._drain(flush=not rung)
                 for lane in self.lanes:
-                    lane.retire(ask=quiet_ticks > 1)
+                    if (last := lane.retire(ask=quiet_ticks > 1)) is not None:
+                        self._notice_death(last)
                 if self._blocker() is None and quiet_ticks > _ALERT_TICKS:
                     self._idle, self.attention = True, -1
         except FailedPreconditionError as error:
@@ -162,6 +170,15 @@ class Sender:
             self.live.clear()
             self.lanes.clear()
             self.history = History()
+
+    def _notice_death(self, call: Call) -> None:
+        """Looks at a reply that nobody waits for, so that new work goes to a dead device's replacement."""
+        try:
+            call.reply.get(0)
+        except UnavailableError as error:
+            self._mourn(call, error.message)
+        except TimeoutError:
+            pass
 
     def _drain(self, flush: bool) -> None:
         count = len(self.log)

@@ -39,10 +39,12 @@ def _names_used():
 def test_cupy_has_every_function_that_the_kernels_name():
     with warnings.catch_warnings(action="ignore"):  # it may miss the CUDA toolkit
         import cupy
-        import cupyx.scipy.linalg
         import cupyx.scipy.special
 
     def exists(name):
+        if name[:3] == ("cupyx", "scipy", "linalg"):  # importing it takes cuBLAS, so its source is read instead
+            source = (pathlib.Path(cupyx.scipy.__file__).parent / "linalg" / "__init__.py").read_text()
+            return name[3:] == () or f"import {name[3]}" in source
         try:
             return functools.reduce(getattr, name[1:], {"cupy": cupy, "cupyx": cupyx}[name[0]]) is not None
         except AttributeError:
