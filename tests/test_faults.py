@@ -199,7 +199,7 @@ def test_a_closed_contexts_tensors_say_so_and_others_stay_readable(ctx, new_cont
         ([1, None], TypeError, "NoneType"),
         ({"a": 1}, TypeError, "dict"),
         ([1, "two"], TypeError, "mixes"),
-        (2**70, OverflowError, "64 bits"),
+        (2**70, OverflowError, "floating dtype"),
         (np.ma.masked_array([1, 2], [True, False]), TypeError, "mask"),
     ],
 )
