@@ -47,6 +47,18 @@ class Lane:
         self._in_flight: deque[tuple[Call, int, int]] = deque()
         self._entries_in_flight = self._bytes_in_flight = 0
 
+    @property
+    def active(self) -> bool:
+        """Whether the device runs, or is about to. Frees alone are no reason to replace a dead one."""
+        return self.started or self.has_ops()
+
+    def has_ops(self) -> bool:
+        return any(type(entry) is tuple for entry in self.entries)
+
+    def loss_of(self, id: int) -> Failure | None:
+        """Why a value is gone, if it died with an earlier epoch."""
+        return self.losses[self.epoch - 1] if id < self.lost_below else None
+
     def launch(self, reply: "Reply", payload_bytes: int, *, awaited: bool) -> Call:
         """Notes that the next batch has gone."""
         self.sent += 1

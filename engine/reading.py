@@ -43,6 +43,8 @@ def object_ref(value: Value) -> Any:
 
 def _ask(method: str, values: Sequence[Value], deadline: Deadline) -> list[Any]:
     """One answer for each value, in one round trip for each device. Raises the earliest root cause."""
+    for value in values:
+        raise_failure(value.kind.lane.loss_of(value.id))
     if len(values) == 1:  # the usual read, whose latency counts
         (value,) = values
         answer = request_one(value.runtime, value.kind.lane, Request(method, (value.id,)), deadline)

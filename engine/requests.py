@@ -82,7 +82,7 @@ def _answer(runtime: Runtime, call: Call, request: Request, deadline: Deadline) 
 
 def is_ready(runtime: Runtime, lane: Lane, id: int) -> bool:
     """Whether a read would not have to wait. A device that is still starting has nothing ready."""
-    if id < lane.lost_below:
+    if lane.loss_of(id):
         return True
     call = control(runtime, lane, "holds", runtime.client, id)
     try:
@@ -96,7 +96,7 @@ def is_ready(runtime: Runtime, lane: Lane, id: int) -> bool:
 
 def settle(runtime: Runtime, deadline: Deadline = FOREVER) -> tuple[Failure | None, int]:
     """Waits for all pending ops. Returns the earliest unread failure, and how many there are."""
-    lanes = runtime.sender.run(lambda: [lane for lane in runtime.sender.lanes if lane.started or lane.entries])
+    lanes = runtime.sender.run(lambda: [lane for lane in runtime.sender.lanes if lane.active])
     for unreported in request_all(runtime, [(lane, Request("settle")) for lane in lanes], deadline):
         if type(unreported) is list and unreported:
             runtime.ask(events.OpsFailed(tuple(unreported)))

@@ -127,7 +127,7 @@ class Sender:
 
     def flush(self) -> None:
         for lane in self.lanes:
-            if lane.entries:
+            if lane.entries and lane.active:
                 self.send(lane)
 
     def _relieve(self) -> Call | None:
@@ -200,5 +200,5 @@ class Sender:
                 entry()
         # Frees alone wait for the timer: sent at once, they would double the calls of a loop that reads.
         for lane in self.lanes:
-            if lane.entries and (flush or any(type(entry) is tuple for entry in lane.entries)):
+            if lane.entries and ((flush and lane.started) or lane.has_ops()):
                 self.send(lane)

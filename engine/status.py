@@ -40,7 +40,7 @@ class Status(list[DeviceStatus]):
 def status(runtime: Runtime) -> Status:
     """Starts no device, and waits for no op."""
     runtime.refresh_devices()
-    lanes = runtime.sender.run(lambda: [lane for lane in runtime.sender.lanes if lane.started or lane.entries])
+    lanes = runtime.sender.run(lambda: [lane for lane in runtime.sender.lanes if lane.active])
     calls = {lane.device: control(runtime, lane, "health") for lane in lanes}
     deadline = Deadline(_PATIENCE_SECONDS)
     return Status(_row(runtime, info, calls.get(name), deadline) for name, info in runtime.devices.items())

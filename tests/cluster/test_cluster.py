@@ -3,6 +3,7 @@
 import contextlib
 import pathlib
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -146,7 +147,9 @@ def test_a_lost_node_fails_its_tensors_and_keeps_the_numbers(cluster, context):
         id = node_id().item()
     cluster.remove_node(next(node for node in cluster.worker_nodes if node.node_id == id), allow_graceful=False)
     with pytest.raises(eg.errors.UnavailableError, match="task:0"):
-        doomed.numpy(timeout=60)
+        for _ in range(300):  # the device outlives its node's raylet for a moment
+            doomed.numpy(timeout=60)
+            time.sleep(0.1)
     assert (spared + 1).tolist() == [2, 2, 2] and spared.device in [d.name for d in context.list_logical_devices()]
 
 
