@@ -113,7 +113,7 @@ def main():
     except ValueError as error:
         parser.error(f"{path}: {error}")
 
-    context = eg.init(cpu_devices=len(DEVICES))
+    context = eg.init(cpu_devices=len(DEVICES), gpus=0)
     shards, centres = cluster(points)
     show_deferred_error(shards[1])
     print("\nThe provenance of the centres, three ops deep:")

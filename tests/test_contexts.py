@@ -1,11 +1,13 @@
 """Contexts: their options, lifetime, devices and memory accounts."""
 
 import gc
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import ray
 from helpers import CPU0, CPU1, assert_same, bytes_held, device_health, eventually, is_running, memory_meter
 
 import eagre as eg
@@ -27,15 +29,14 @@ def test_the_global_seed_may_be_any_kind_of_integer(either_mode, dtype):
 def test_a_context_lives_exactly_as_long_as_its_tensors_and_then_its_actors_stop(shared_context):
     gc.disable()
     try:
-        context = eg.Context()
+        context = eg.Context(gpus=0)
         with context.as_default():
             constant = eg.constant(1.0)
             computed = constant + 1
             with pytest.raises(eg.errors.InvalidArgumentError):
                 eg.reshape(computed, (5,)).numpy()
-        scheduler = context._runtime.sender.run(context._runtime.cluster.scheduler_pid)
-        assert eventually(scheduler.done)
-        pids, watched = [device_health(context)["pid"], scheduler.get()], weakref.ref(context)
+        scheduler = context._runtime.cluster._scheduler.__ray_call__.remote(lambda _: os.getpid())
+        pids, watched = [device_health(context)["pid"], ray.get(scheduler)], weakref.ref(context)
         del context, constant
         assert float(computed) == 2
         with watched().as_default():
@@ -74,9 +75,9 @@ def test_as_default_nests_and_holds_for_one_thread_alone(ctx):
 
 
 def test_init_again_does_nothing_unless_the_options_differ(ctx):
-    assert eg.init(cpu_devices=2) is ctx
+    assert eg.init(cpu_devices=2, gpus=0) is ctx
     with pytest.raises(eg.errors.FailedPreconditionError, match=r"cpu_devices is 2, not 3.*eg\.shutdown\(\)"):
-        eg.init(cpu_devices=3)
+        eg.init(cpu_devices=3, gpus=0)
 
 
 @pytest.mark.parametrize(

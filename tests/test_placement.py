@@ -95,9 +95,7 @@ def test_a_shape_argument_has_no_vote():
     assert_same(reshaped, [[[1]]])
 
 
-def test_without_a_gpu_an_unplaced_op_runs_on_the_first_cpu(ctx):
-    if ctx.list_logical_devices("GPU"):
-        pytest.skip("this machine has a GPU")
+def test_without_a_gpu_an_unplaced_op_runs_on_the_first_cpu():
     assert (eg.ones(2) + eg.constant(1.0)).device == CPU0
 
 
