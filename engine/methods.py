@@ -163,6 +163,14 @@ class ArrayMethods:
             return eg.multiply(left, right)
         return eg.matmul(left, right) if ranks[1] <= 2 else eg.tensordot(left, right, axes=((-1,), (-2,)))
 
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        """A diagonal of each matrix in two axes, as the last axis."""
+        return eg.linalg.diagonal(eg.moveaxis(self, (axis1, axis2), (-2, -1)), offset=offset)
+
+    def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        """The sum of a diagonal of each matrix in two axes."""
+        return eg.linalg.trace(eg.moveaxis(self, (axis1, axis2), (-2, -1)), offset=offset)
+
     def __contains__(self, item: TensorLike) -> bool:
         return bool(eg.any(eg.equal(self, item)))
 

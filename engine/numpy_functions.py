@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ UFUNCS: Table = {getattr(np, name): getattr(eg, name) for name in elementwise.UF
     np.rad2deg: lambda x: x * (180 / math.pi),
     np.radians: lambda x: x * (math.pi / 180),
     np.rint: lambda x: eg.round(x * 1.0),
+    np.vecdot: eg.vecdot,
 }
 
 
@@ -129,21 +130,80 @@ def _sort(a: Tensor, axis: int | None = -1, kind: str | None = None, *, stable: 
     return eg.sort(a.ravel()) if axis is None else eg.sort(a, axis=axis)
 
 
+def _unique(
+    ar: Tensor, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+) -> Tensor | tuple[Tensor, ...]:
+    wanted = (True, return_index, return_inverse, return_counts)
+    found: Sequence[Tensor] = eg.unique_all(ar) if any(wanted[1:]) else [eg.unique_values(ar)]
+    if eg.isdtype(ar.dtype, ("real floating", "complex floating")):
+        found = _with_one_nan(*found)
+    return tuple(compress(found, wanted)) if len(found) > 1 else found[0]
+
+
+def _with_one_nan(values: Tensor, *details: Tensor) -> list[Tensor]:
+    """The standard keeps each NaN apart, at the end; `np.unique` merges them."""
+    is_nan = eg.isnan(values)
+    kept = is_nan.cumsum() <= 1
+    if not details:
+        return [values[kept]]
+    indices, inverse, counts = details
+    inverse, counts = eg.minimum(inverse, kept.sum() - 1), eg.where(is_nan, is_nan.sum(), counts)
+    return [values[kept], indices[kept], inverse, counts[kept]]
+
+
+def _diag(v: Tensor, k: int = 0) -> Tensor:
+    if v.ndim not in (1, 2):
+        raise ValueError(f"diag takes a vector or a matrix, not a tensor of shape {v.shape}")
+    if v.ndim == 2:
+        return v.diagonal(k)
+    matrix = eg.zeros_like(eg.broadcast_to(eg.pad(v, (0, abs(k))), (len(v) + abs(k),) * 2))
+    places = np.arange(len(v))
+    matrix[places + max(-k, 0), places + max(k, 0)] = v
+    return matrix
+
+
+def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+    if axis is None and ord is not None:
+        if x.ndim not in (1, 2):
+            raise ValueError(f"norm: an order without an axis needs a vector or a matrix, not shape {x.shape}")
+        axis = tuple(range(x.ndim))
+    if ord is None or np.size(axis) == 1:
+        return eg.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
+    norms = eg.linalg.matrix_norm(eg.moveaxis(x, axis, (-2, -1)), ord=ord)
+    return eg.expand_dims(norms, axis) if keepdims else norms
+
+
+def _svd(a: Tensor, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    return eg.linalg.svd(a, full_matrices=full_matrices) if compute_uv else eg.linalg.svdvals(a)
+
+
+def _along_axis(name: str, a: Tensor, n: int | None = None, axis: int = -1, norm: str | None = None) -> Tensor:
+    return getattr(eg.fft, name)(a, n=n, axis=axis, norm=norm or "backward")
+
+
+def _along_axes(name: str, default: Any, a: Tensor, s: Any = None, axes: Any = None, norm: Any = None) -> Tensor:
+    return getattr(eg.fft, f"{name}n")(a, s=s, axes=default if axes is None else axes, norm=norm or "backward")
+
+
 def _numpy_dtype(dtype: Any) -> Any:
     """To NumPy's functions `float` and `int` mean 64 bits."""
     return np.dtype(dtype) if isinstance(dtype, type) else dtype
 
 
 # Each of these is called as the method of the same name.
-_METHODS = """all any argmax argmin argsort copy cumprod cumsum dot max mean min nonzero prod ravel repeat round
-    squeeze std sum swapaxes take var"""
-# These take their arguments as in the standard.
-_STANDARD = """astype broadcast_arrays broadcast_to can_cast cumulative_prod cumulative_sum expand_dims imag
-    matrix_transpose meshgrid real result_type unstack"""
+_METHODS = """all any argmax argmin argsort copy cumprod cumsum diagonal dot max mean min nonzero prod ravel repeat
+    round squeeze std sum swapaxes take trace var"""
+# Each of these has the same name and arguments in eagre.
+_ALIKE = """astype bincount broadcast_arrays broadcast_to can_cast cumulative_prod cumulative_sum expand_dims imag
+    matrix_transpose meshgrid pad real result_type unique_all unique_counts unique_inverse unique_values unstack"""
+_ALIKE_IN_LINALG = """cholesky cross det diagonal eig eigh eigvals eigvalsh inv lstsq matmul matrix_norm matrix_power
+    matrix_rank matrix_transpose outer pinv slogdet solve svdvals tensordot trace vecdot vector_norm"""
+_TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 
 FUNCTIONS: Table = {
     **{getattr(np, name): getattr(ArrayMethods, name) for name in _METHODS.split()},
-    **{getattr(np, name): getattr(eg, name) for name in _STANDARD.split()},
+    **{getattr(np, name): getattr(eg, name) for name in _ALIKE.split()},
+    **{getattr(np.linalg, name): getattr(eg.linalg, name) for name in _ALIKE_IN_LINALG.split()},
     # What is known without an op.
     np.iscomplexobj: lambda x: x.dtype.kind == "c",
     np.isrealobj: lambda x: x.dtype.kind != "c",
@@ -193,12 +253,32 @@ FUNCTIONS: Table = {
     np.argwhere: lambda a: eg.stack(eg.nonzero(a), axis=1),
     np.average: _average,
     np.count_nonzero: lambda a, axis=None, *, keepdims=False: eg.count_nonzero(a, axis=axis, keepdims=keepdims),
+    np.diff: lambda a, n=1, axis=-1, **ends: eg.diff(a, n=n, axis=axis, **ends),
     np.flatnonzero: lambda a: eg.nonzero(a.ravel())[0],
+    np.isin: lambda element, test_elements, *, invert=False: eg.isin(element, _wide(test_elements), invert=invert),
     np.median: _median,
     np.nanmean: _nanmean,
     np.nansum: _nansum,
-    np.outer: lambda a, b: eg.reshape(a, (-1, 1)) * eg.reshape(b, -1),
     np.ptp: lambda a, axis=None: a.max(axis) - a.min(axis),
+    np.searchsorted: lambda a, v, side="left", **order: eg.searchsorted(_wide(a), _wide(v), side=side, **order),
     np.sort: _sort,
     np.take_along_axis: lambda arr, indices, axis=-1: eg.take_along_axis(arr, indices, axis=axis),
+    np.unique: _unique,
+    # Linear algebra.
+    np.cross: lambda a, b, *, axis=-1: eg.linalg.cross(a, b, axis=axis),
+    np.diag: _diag,
+    np.einsum: lambda subscripts, *operands, optimize=False: eg.einsum(subscripts, *operands),
+    np.inner: lambda a, b: eg.tensordot(a, b, axes=(-1, -1)),
+    np.linalg.norm: _norm,
+    np.linalg.qr: lambda a, mode="reduced": eg.linalg.qr(a, mode=mode),
+    np.linalg.svd: _svd,
+    np.outer: lambda a, b: eg.reshape(a, (-1, 1)) * eg.reshape(b, -1),
+    np.tensordot: lambda a, b, axes=2: eg.tensordot(a, b, axes=axes),
+    np.vdot: lambda a, b: eg.vecdot(eg.reshape(a, -1), eg.reshape(b, -1)),
+    # Fourier transforms.
+    **{getattr(np.fft, name): partial(_along_axis, name) for name in (*_TRANSFORMS, "hfft", "ihfft")},
+    **{getattr(np.fft, f"{name}2"): partial(_along_axes, name, (-2, -1)) for name in _TRANSFORMS},
+    **{getattr(np.fft, f"{name}n"): partial(_along_axes, name, None) for name in _TRANSFORMS},
+    np.fft.fftshift: lambda x, axes=None: eg.fft.fftshift(x, axes=axes),
+    np.fft.ifftshift: lambda x, axes=None: eg.fft.ifftshift(x, axes=axes),
 }

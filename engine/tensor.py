@@ -321,9 +321,17 @@ class Tensor(ArrayMethods):
 
         return call_function(function, args, kwargs)
 
-    def __dlpack__(self, /, *, copy: bool | None = None, **request: Any) -> Any:
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
         """Reads the value. The consumer always gets its own copy, as DLPack cannot keep it from writing."""
-        return self.numpy().__dlpack__(**request)
+        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_HOST

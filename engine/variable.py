@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 from eagre.devices.dtypes import as_dtype
@@ -53,8 +54,11 @@ class Variable(Tensor):
     def __getattr__(self, name: str) -> Any:
         if name != "_value":
             raise AttributeError(f"'Variable' object has no attribute {name!r}")
-        with self._owner.as_default():  # the slot is empty until the first assignment
-            return apply(state.READ_UNINITIALIZED, device=Beside(self._home))._value
+        # The slot is empty until the first assignment. It keeps the failed read, so that one use is one failure.
+        with self._lock, self._owner.as_default():
+            if not hasattr(self, "_good"):
+                self._value = apply(state.READ_UNINITIALIZED, device=Beside(self._home))._value
+            return self._value
 
     @property
     def _spec(self) -> Spec:
@@ -99,6 +103,9 @@ class Variable(Tensor):
         with self._lock:
             if hasattr(self, "_good"):
                 self._value = self._good
+            else:  # so that the next read fails anew, and is reported
+                with suppress(AttributeError):
+                    del self._value
 
     def __copy__(self) -> Variable:
         return Variable(self)

@@ -1,5 +1,6 @@
 """The parts of the Array API that are not ops: dtypes, inspection, devices and DLPack."""
 
+import inspect
 import subprocess
 import sys
 
@@ -114,6 +115,10 @@ def test_dlpack_copies_both_ways(size):
     exported[1] = 7
     assert exported[:3].tolist() == [0, 7, 2]
     np.testing.assert_array_equal(x.numpy(), np.arange(size), strict=True)
+
+
+def test_dlpack_names_the_standards_arguments():
+    assert list(inspect.signature(eg.zeros(1).__dlpack__).parameters) == ["stream", "max_version", "dl_device", "copy"]
 
 
 def test_dlpack_refuses_what_it_cannot_carry():
