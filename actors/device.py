@@ -12,8 +12,8 @@ import ray
 from eagre.actors.nodes import NEEDS_CUPY, DeviceInfo
 from eagre.actors.scheduler_state import OpsFailed
 from eagre.devices.answers import pack
-from eagre.devices.errors import OpError, UnavailableError
-from eagre.devices.executor import Executor, cancelled
+from eagre.devices.errors import OpError, UnavailableError, cancelled
+from eagre.devices.executor import Executor
 from eagre.devices.failures import Failure
 from eagre.devices.hardware import Hardware, SimulatedGpu
 from eagre.devices.instructions import Batch, Request
@@ -43,6 +43,9 @@ class Device:
 
     def define(self, client: str, definitions: dict[str, bytes]) -> None:
         self._stream(client).executor.define(definitions)
+
+    def forget(self, client: str, key: str) -> None:
+        self._stream(client).executor.forget(key)
 
     def run(self, payload: bytes, refs: dict[int, Any] | None = None) -> Any:
         """Runs a batch. `refs` are nested, so that Ray neither waits for them nor skips the call for them."""

@@ -1,4 +1,4 @@
-"""Runs users' kernels, and keeps them from changing or holding on to what the device owns."""
+"""The kernels that a client sends: its programs, and users' functions, which are kept from changing or holding on to what the device owns."""
 
 import pickle
 from functools import partial
@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices import library, variants
+from eagre.devices import calls, library, variants
 from eagre.devices.dtypes import WITH_VARIANTS, as_dtype
 from eagre.devices.instructions import Step
 from eagre.devices.kernels.registry import Array, Kernel, Module
+from eagre.devices.programs import CALL
 from eagre.devices.specs import Spec
 
 
@@ -20,16 +21,25 @@ class CustomKernels:
     def define(self, key: str, definition: bytes) -> None:
         self._functions.setdefault(key, definition)
 
+    def forget(self, key: str) -> None:
+        self._functions.pop(key, None)
+
     def find(self, step: Step) -> Kernel:
+        if step.op == CALL:
+            return Kernel(partial(calls.call, loaded=self._open(str(step.custom))), may_view=True, runs_programs=True)
         return Kernel(partial(self._run, str(step.custom), step.outputs), WITH_VARIANTS)
+
+    def _open(self, key: str) -> Any:
+        if type(self._functions[key]) is bytes:
+            self._functions[key] = library.unpack(self._functions[key])
+        return self._functions[key]
 
     def _run(
         self, key: str, outputs: tuple[Spec, ...], xp: Module, *inputs: Array, attributes: bytes, count: int
     ) -> list[Array]:
-        if type(self._functions[key]) is bytes:
-            self._functions[key] = library.unpack(self._functions[key])
+        function = self._open(key)
         try:
-            result = self._functions[key](*map(_read_only, inputs), **pickle.loads(attributes))
+            result = function(*map(_read_only, inputs), **pickle.loads(attributes))
         except (SystemExit, KeyboardInterrupt) as error:  # one op must not take the device with it
             raise RuntimeError(f"the kernel raised {error!r}").with_traceback(error.__traceback__) from None
         several = isinstance(result, tuple) and not variants.holds_variants(result)

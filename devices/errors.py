@@ -71,3 +71,7 @@ class UnavailableError(OpError):
     """A device, or the data that it held, is gone."""
 
     __module__ = "eagre.errors"
+
+
+def cancelled() -> CancelledError:
+    return CancelledError("cancelled by eg.cancel() before it ran")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagre.devices import errors, variants
+from eagre.devices.calls import FailedInside, Runner
 from eagre.devices.failures import Diagnosis, Failure, diagnose
 from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Role, Step
@@ -22,10 +23,6 @@ from eagre.devices.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Transfers
 Receive = Callable[[int, Callable[[], bool], str], Any]
 
 
-def cancelled() -> errors.CancelledError:
-    return errors.CancelledError("cancelled by eg.cancel() before it ran")
-
-
 class Executor:
     def __init__(self, client: str, hardware: Hardware, loss: Failure | None = None) -> None:
         """`loss` stands for every value that died with an earlier epoch of this device."""
@@ -39,6 +36,8 @@ class Executor:
         self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
         self._entries: Sequence[Entry] = ()
         self._dying: dict[int, list[int]] | None = None
+        self._inner: Executor | None = None  # runs the programs that this one's ops call
+        self._call_is_cancelled: Callable[[], bool] | None = None  # set if this is such an inner one
 
     def define(self, definitions: dict[str, bytes]) -> None:
         for key, definition in definitions.items():
@@ -46,6 +45,9 @@ class Executor:
                 variants.define(definition)
             else:
                 self._prepared.custom.define(key, definition)
+
+    def forget(self, key: str) -> None:
+        self._prepared.forget(key)
 
     def value(self, id: int) -> Any:
         return self.store.values.get(id, self._loss)
@@ -65,7 +67,18 @@ class Executor:
 
     @np.errstate(all="ignore")
     def run(self, entries: Sequence[Entry], receive: Receive) -> None:
-        self._entries, self._dying = entries, None
+        self._dying = None
+        self._run_entries(entries, receive)
+
+    def run_program(
+        self, entries: Sequence[Entry], dying: dict[int, list[int]], is_cancelled: Callable[[], bool]
+    ) -> None:
+        """Runs up to the first failure. A program's last uses are known beforehand, and it receives nothing."""
+        self._dying, self._call_is_cancelled = dying, is_cancelled
+        self._run_entries(entries, _receive_nothing)
+
+    def _run_entries(self, entries: Sequence[Entry], receive: Receive) -> None:
+        self._entries = entries
         memory, values, buffers = self.store.memory, self.store.values, self.store.buffers
         steps = self._prepared
         entry: Any
@@ -88,6 +101,8 @@ class Executor:
                 except Exception:  # the careful path finds out why
                     pass
             self._run_carefully(prepared, entry, receive)
+            if self._call_is_cancelled is not None and self.failures:
+                break
         self._entries, self._dying = (), None
 
     def _run_carefully(self, prepared: Prepared, record: Record, receive: Receive) -> None:
@@ -101,7 +116,7 @@ class Executor:
         ids = range(first, first + len(step.outputs))
         separate = self.hardware.has_own_memory
         try:
-            if step.custom:
+            if step.custom and not prepared.kernel.runs_programs:
                 for source in sources:
                     self.store.expose(source)
             if separate:
@@ -112,7 +127,11 @@ class Executor:
                 sources.append(id)
         except Exception as error:
             self.hardware.synchronize()  # the error may mean that the device is lost
-            failure = self._fail(step, first, operands, diagnose(error, with_stack=bool(step.custom)))
+            if isinstance(error, FailedInside):
+                failure = self._note(error.failure.called_from(step.site, first))
+            else:
+                users = bool(step.custom) and not prepared.kernel.runs_programs
+                failure = self._fail(step, first, operands, diagnose(error, with_stack=users))
             for id in ids:
                 self.store.free(id)
                 self.store.put(id, failure)
@@ -144,6 +163,8 @@ class Executor:
             if type(data) is Failure:
                 return [data]
             results = self.transfers.inward(data, step.attrs.get("direction", HOST_TO_DEVICE), on_host=step.on_host)
+        elif kernel.runs_programs:
+            results = kernel.run(self._runner(id), *operands, **step.attrs)
         else:
             results = self._call(prepared, operands, dying)
             if step.op == "constant":
@@ -159,9 +180,18 @@ class Executor:
             return min(failed, key=lambda failure: failure.precedence)
         if step.refusal is not None:
             return self._fail(step, id, [], step.refusal)
-        if id < self.cancel_below and prepared.kernel.cancellable:
-            return self._fail(step, id, [], diagnose(cancelled()))
+        if prepared.kernel.cancellable and self._is_cancelled(id):
+            return self._fail(step, id, [], diagnose(errors.cancelled()))
         return None
+
+    def _is_cancelled(self, id: int) -> bool:
+        return id < self.cancel_below or (self._call_is_cancelled is not None and self._call_is_cancelled())
+
+    def _runner(self, id: int) -> Runner:
+        if self._inner is None:
+            self._inner = Executor(self.client, self.hardware)
+            self._inner._prepared, self._inner.transfers = self._prepared, self.transfers
+        return Runner(self._inner, lambda: self._is_cancelled(id))
 
     def _call(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
         step, kernel = prepared.step, prepared.kernel
@@ -198,9 +228,17 @@ class Executor:
         failure = Failure(self.client, id, error_type, message, step.op, step.device, step.site, cause_type, stack)
         if inputs := [str(spec_of(operand)) for operand in operands if hasattr(operand, "dtype")]:
             failure = replace(failure, message=f"{message}; inputs: {', '.join(inputs)}")
-        if error_type is not errors.CancelledError:  # the user asked for it, so it needs no report
+        return self._note(failure)
+
+    def _note(self, failure: Failure) -> Failure:
+        # The user asked for a cancellation, so it needs no report; but it does end a program.
+        if failure.error_type is not errors.CancelledError or self._call_is_cancelled is not None:
             self.failures.append(failure)
         return failure
+
+
+def _receive_nothing(id: int, is_cancelled: Callable[[], bool], source: str) -> Any:
+    raise errors.UnavailableError(f"a program cannot receive a value from {source}")
 
 
 def _as_attribute(value: Any) -> Any:

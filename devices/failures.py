@@ -3,7 +3,7 @@
 import pickle
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -40,6 +40,7 @@ class Failure:
     site: Site | None = None
     cause_type: bytes | None = None  # the kernel's own exception class, pickled
     device_stack: str = ""
+    callers: tuple[Site, ...] = ()  # of the traced functions around the op, the innermost first
 
     # It weighs nothing, and no ufunc accepts it: the executor's quick path needs no test for it.
     nbytes: ClassVar[int] = 0
@@ -50,6 +51,10 @@ class Failure:
         """Of several failures the least is reported: the earliest, and any before a cancellation."""
         return self.error_type is errors.CancelledError, self.id
 
+    def called_from(self, site: Site, id: int) -> "Failure":
+        """This failure inside a program, as that of the op that called the program."""
+        return replace(self, id=id, callers=(*self.callers, site))
+
     def exception(self) -> errors.OpError:
         """A new exception each time, so that no stored object ever holds a traceback's frames."""
         error_class = _error_class(self.error_type, self.cause_type)  # type: ignore[arg-type]
@@ -57,6 +62,8 @@ class Failure:
         errors.OpError.__init__(error, self.message, self.op, self.device)
         if self.site is not None:
             error._origin = f"\n  on {self.device}, issued at\n{self.site}"
+        for caller in self.callers:
+            error._origin += f"\n  called from\n{caller}"
         if self.device_stack:
             error._origin += f"\n  and raised on the device at\n{self.device_stack}"
         error._failure = self

@@ -17,10 +17,10 @@ class Buffer:
 
     __slots__ = ("nbytes", "on_host", "owners", "reusable", "root")
 
-    def __init__(self, root: Any, *, reusable: bool, on_host: bool = False) -> None:
+    def __init__(self, root: Any, nbytes: int, *, reusable: bool, on_host: bool = False) -> None:
         self.root = root
         self.on_host = on_host  # a GPU keeps it outside its own memory
-        self.nbytes = 0 if on_host else root.nbytes
+        self.nbytes = nbytes  # that count towards the device's memory
         self.reusable = reusable  # false once anything outside the executor may hold or share it
         self.owners = 0
 

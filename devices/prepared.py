@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from eagre.devices.calls import CONTROL_FLOW
 from eagre.devices.custom import CustomKernels
 from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import OPERANDS, Record, Role, Step
@@ -19,7 +20,7 @@ class Prepared:
     def __init__(self, step: Step, kernels: KernelSet, custom: CustomKernels) -> None:
         self.step = step
         self.xp = kernels.xp
-        self.kernel = custom.find(step) if step.custom else kernels.kernels[step.op]
+        self.kernel = custom.find(step) if step.custom else CONTROL_FLOW.get(step.op) or kernels.kernels[step.op]
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
         self.quick = self._bind_quick()
@@ -61,6 +62,11 @@ class PreparedSteps(dict[bytes, Prepared]):
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
         self.custom = CustomKernels()
+
+    def forget(self, key: str) -> None:
+        self.custom.forget(key)
+        for code in [code for code, prepared in self.items() if prepared.step.custom == key]:
+            del self[code]
 
     def __missing__(self, code: bytes) -> Prepared:
         if len(self) >= self._CAPACITY:

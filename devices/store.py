@@ -24,16 +24,27 @@ class Store:
                 value = root = value.copy()
             buffer = self._buffer_around(root, sources)
             if buffer is None and on_host:
-                buffer = Buffer(root, reusable=False, on_host=True)
+                buffer = Buffer(root, 0, reusable=False, on_host=True)
             elif buffer is None:
                 self.memory.require(root.nbytes)
                 self.memory.charge(root.nbytes)
                 if root.nbytes >= LARGE or root is not value:
-                    buffer = Buffer(root, reusable=_is_plain(root))
+                    buffer = Buffer(root, root.nbytes, reusable=_is_plain(root))
             if buffer is not None:
                 buffer.owners += 1
                 self.buffers[id] = buffer
         self.values[id] = value
+
+    def borrow(self, id: int, value: Any) -> None:
+        """Holds a program's input, which its caller owns and has accounted for."""
+        self.values[id] = value
+        is_array = hasattr(value, "dtype")  # else a random draw's seed or counter
+        buffer = self.buffers[id] = Buffer(root_of(value) if is_array else value, 0, reusable=False)
+        buffer.owners = 1
+
+    def clear(self) -> None:
+        for id in list(self.values):
+            self.free(id)
 
     def is_on_host(self, id: int) -> bool:
         return id in self.buffers and self.buffers[id].on_host
@@ -66,7 +77,7 @@ class Store:
                 if buffer.root is root:
                     return buffer
             elif source in self.values and self.values[source] is root:
-                buffer = self.buffers[source] = Buffer(root, reusable=False)
+                buffer = self.buffers[source] = Buffer(root, root.nbytes, reusable=False)
                 buffer.owners = 1
                 return buffer
         return None

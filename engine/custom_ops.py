@@ -44,7 +44,7 @@ class CustomOp:
         """Made at the first call, when all that the kernels refer to exists; their closures are copied then."""
         packed = {where: library.pack(kernel, f"the op {self.name}") for where, kernel in self._kernels.items()}
         rule = functools.partial(_rule, self._infer)
-        return Op(self.name, rule, count=lambda attrs: attrs["count"], kernels=packed)
+        return Op(self.name, rule, count=lambda attrs: attrs["count"], kernels=packed, effect=not self.pure)
 
     def __call__(self, *inputs: TensorLike, **attributes: Any) -> Any:
         import cloudpickle

@@ -11,7 +11,7 @@ from eagre.engine.op import Op
 from eagre.engine.planning import Late, make_plan
 from eagre.engine.scope import current_scope
 from eagre.engine.sender import Lease
-from eagre.engine.sites import issuing_frame, user_files
+from eagre.engine.sites import issuing_frame, site_of, user_files
 from eagre.engine.tensor import Tensor
 from eagre.engine.value import Value
 
@@ -74,13 +74,11 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
 
 def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], frame: FrameType) -> Any:
     scope = _get_scope()
-    if scope.interpreter is not None:
-        return scope.interpreter.apply(op, operands, attrs)
     if late := [name for name, value in attrs.items() if isinstance(value, Tensor)]:
         operands += tuple(attrs[name] for name in late)
         attrs = attrs | dict.fromkeys(late, Late())
     inputs = [operand._value if isinstance(operand, Tensor) else operand for operand in operands]
-    contexts = [value.context for value in inputs if type(value) is Value]
+    contexts = [value.context for value in inputs if isinstance(value, Value)]
     owner = contexts[0] if contexts else context()
     if any(other is not owner for other in contexts):
         for other in contexts:
@@ -93,12 +91,17 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
     runtime.sender.check_open()
     keeps_scalars = op.scalars == "immediate" or (op.scalars == "weak" and bool(contexts))
     for position, operand in enumerate(inputs):
-        if type(operand) is not Value and not op.host_data and not (keeps_scalars and type(operand) in WEAK_TYPES):
+        if not isinstance(operand, Value) and not op.host_data and not (keeps_scalars and type(operand) in WEAK_TYPES):
             with owner.as_default():
                 inputs[position] = Tensor(operand)._value
             keeps_scalars = op.scalars != "convert"
 
-    kinds = [value.kind if type(value) is Value else type(value) for value in inputs]
+    if scope.interpreter is not None or op.drive is not None:
+        tensors = tuple(Tensor._around(value) if isinstance(value, Value) else value for value in inputs)
+        with owner.as_default():
+            return scope.interpreter.apply(op, tensors, attrs) if scope.interpreter else op.drive(*tensors, **attrs)  # type: ignore[misc]
+
+    kinds = [value.kind if isinstance(value, Value) else type(value) for value in inputs]
     key = (op, scope, id(frame.f_code), frame.f_lasti, *kinds, *attrs.items())
     plans = runtime.plans
     try:
@@ -108,6 +111,7 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
     if plan is None:
         if len(plans) >= _MAX_PLANS:
             plans.clear()
-        plan = plans[key] = make_plan(runtime, op, kinds, attrs, scope, frame)
+        plan = plans[key] = make_plan(runtime, op, kinds, attrs, scope, site_of(frame))
+        plan.issuer = frame.f_code
     outputs = [Tensor._around(value) for value in eager.run(owner, op, plan, inputs)]
     return outputs if op.count else outputs[0]

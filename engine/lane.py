@@ -1,5 +1,6 @@
 """A client's stream of batches to one device."""
 
+import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Lane:
         self.device = device
         self.is_gpu = parse_name(device).type == "GPU"
         self.kernels: dict[str, bytes] = {}  # of the custom ops placed here; any thread may add one
+        self.kernel_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by op
         self.defined: set[str] = set()  # the kernels and variants that this epoch has been sent
         self.entries: list[Entry] = []  # the next batch
         self.refs: dict[int, Any] = {}  # the object references that ride with it, by output id

@@ -22,6 +22,9 @@ class Op:
     copies: bool = False  # moving its input is its purpose, so no copy policy objects
     host_result: bool = False  # its result is a shape, which stays in host memory
     host_data: bool = False  # its value comes from the caller
+    effect: bool = False  # it matters even if its result is unused, so a trace never prunes or merges it
+    # Runs it eagerly in place of a kernel: (*operands, **attributes) -> its outputs.
+    drive: Callable[..., Any] | None = None
     kernels: dict[str, bytes] | None = None  # of a custom op: its packed function for each type of device
 
 

@@ -1,9 +1,12 @@
 """Decides, once for each line and kind of input, what an op's outputs are and where it runs."""
 
+import os
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from functools import partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 from eagre.actors.placement import Question
@@ -17,7 +20,6 @@ from eagre.engine.lane import Lane
 from eagre.engine.op import Op
 from eagre.engine.runtime import Runtime
 from eagre.engine.scope import Scope
-from eagre.engine.sites import site_of
 from eagre.engine.value import Kind, kind_of
 
 MAX_RANK = 64
@@ -48,7 +50,7 @@ class Plan:
 
 
 def make_plan(
-    runtime: Runtime, op: Op, operands: Sequence[Kind | type], attrs: dict[str, Any], scope: Scope, frame: FrameType
+    runtime: Runtime, op: Op, operands: Sequence[Kind | type], attrs: dict[str, Any], scope: Scope, site: Site
 ) -> Plan:
     """`operands` has a `Kind` for each tensor and the class of each immediate."""
     options, attrs = runtime.options, dict(attrs)
@@ -59,19 +61,18 @@ def make_plan(
     specs = [operand.spec if isinstance(operand, Kind) else _immediate(operand) for operand in operands]
     outputs, refusal = _predict(op, specs, attrs, late)
     data = [kind for kind in operands[: len(operands) - len(late)][: op.data] if isinstance(kind, Kind)]
-    site = site_of(frame)
     lane, reason, deliberate = _place(runtime, op, data, outputs, device, scope, site)
     from_shape = op.host_result or _is_shape_arithmetic(op, operands, outputs)
 
     plan = Plan()
     plan.kinds = [kind_of(runtime, spec, lane, deliberate, op.host_data, from_shape) for spec in outputs]
-    on_host, custom = all(kind.on_host for kind in plan.kinds) and not op.kernels, _send_kernel(op, lane)
+    on_host, custom = all(kind.on_host for kind in plan.kinds) and not op.kernels, _send_kernel(runtime, op, lane)
     roles = tuple(Role.VALUE if isinstance(operand, Kind) else Role.IMMEDIATE for operand in operands)
     attrs = {name: value for name, value in attrs.items() if name not in late}
     plan.step = Step(
         op.name, attrs, roles, tuple(specs), outputs, lane.device, reason, site, late, refusal, on_host, custom
     )
-    plan.code, plan.lane, plan.lane_index, plan.issuer = plan.step.encode(), lane, lane.index, frame.f_code
+    plan.code, plan.lane, plan.lane_index = plan.step.encode(), lane, lane.index
     plan.moves = {
         position: position < len(operands) - len(late) and _judge_move(runtime, op, kind, lane)
         for position, kind in enumerate(operands)
@@ -94,16 +95,16 @@ def _is_shape_arithmetic(op: Op, operands: Sequence[Kind | type], outputs: tuple
     )
 
 
-def _send_kernel(op: Op, lane: Lane) -> str | None:
-    """Has a custom op's kernel sent ahead, and returns its key. Equal kernels share one."""
+def _send_kernel(runtime: Runtime, op: Op, lane: Lane) -> str | None:
+    """Has an op's own kernel sent ahead, to stay on the device for as long as the op lives. Returns its key."""
     if op.kernels is None:
         return None
-    import hashlib
-
-    kernel = op.kernels["GPU" if lane.is_gpu else "CPU"]
-    key = hashlib.sha256(kernel).hexdigest()
-    lane.kernels[key] = kernel
-    return key
+    if op not in lane.kernel_keys:
+        key = os.urandom(8).hex()
+        lane.kernels[key] = op.kernels["GPU" if lane.is_gpu else "CPU"]
+        weakref.finalize(op, runtime.sender.log.append, partial(runtime.sender.forget, lane, key)).atexit = False
+        lane.kernel_keys[op] = key
+    return lane.kernel_keys[op]
 
 
 def _immediate(python_type: type) -> Spec:

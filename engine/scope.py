@@ -13,11 +13,18 @@ if TYPE_CHECKING:
     from eagre.engine.context import DeviceRecord
     from eagre.engine.op import Op
 
+    Trace = Any
+
 
 class Interpreter(Protocol):
-    """Takes the ops of a scope in place of eager execution, as a tracer does."""
+    """Takes the ops of a scope in place of eager execution. Interpreters nest: a tape passes each op outward."""
 
-    def apply(self, op: "Op", operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any: ...
+    @property
+    def trace(self) -> "Trace | None":
+        """The trace in which this interpreter's ops end up, if any."""
+
+    def apply(self, op: "Op", operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+        """Operands are tensors that nobody else holds, or immediates. Tensor attributes are `Late`, and follow."""
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, as part of every op's look-up
@@ -71,4 +78,9 @@ def init_scope() -> Iterator[None]:
 
 def executing_eagerly() -> bool:
     """Whether ops run now, as they do except while a function is being traced."""
-    return current_scope.get().interpreter is None
+    return current_trace() is None
+
+
+def current_trace() -> "Trace | None":
+    interpreter = current_scope.get().interpreter
+    return None if interpreter is None else interpreter.trace

@@ -125,6 +125,15 @@ class Sender:
             self.history.add(next(self.ids), payload)
         return lane.launch(self.cluster.run(lane.device, payload, lane.refs), len(payload), awaited=request is not None)
 
+    def forget(self, lane: Lane, key: str) -> None:
+        """Drops a kernel whose op is gone, once the ops that use it have been sent."""
+        if lane.has_ops():
+            self.send(lane)
+        del lane.kernels[key]
+        if lane.started and key in lane.defined:
+            self.cluster.call(lane.device, "forget", self.client, key)
+        lane.defined.discard(key)
+
     def flush(self) -> None:
         for lane in self.lanes:
             if lane.entries and lane.active:

@@ -20,6 +20,7 @@ class Kernel:
     may_view: bool = False  # its result may need no memory of its own
     cancellable: bool = True
     handles_failures: bool = False  # is given failed inputs, and passes them on itself
+    runs_programs: bool = False  # takes a `Runner` in place of the array module
     bind: Callable[..., Callable[..., Any]] | None = None  # a ufunc's call for given operand types
 
 

@@ -1,0 +1,99 @@
+"""Runs programs, and the conditions and loops inside them, on an executor of their own."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from eagre.devices.errors import cancelled
+from eagre.devices.failures import Failure
+from eagre.devices.instructions import Entry
+from eagre.devices.kernels.registry import Array, Kernel
+from eagre.devices.programs import COND, WHILE, Program
+from eagre.devices.transfers import HOST_TO_DEVICE
+
+if TYPE_CHECKING:
+    from eagre.devices.executor import Executor
+
+
+class FailedInside(Exception):
+    """Carries the failure of an op out of the program that it ended."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Loaded:
+    """A program as a batch, with a free after each value's last use."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.dying = program.last_uses()
+        self.entries: list[Entry] = []
+        for step, output, operands in program.instructions:
+            self.entries += [(0, step.encode(), output, *operands), *self.dying.get(output, ())]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loaded, (self.program,)
+
+
+class Runner:
+    """What the kernels of calls, conditions and loops take in place of the array module."""
+
+    def __init__(self, executor: "Executor", is_cancelled: Callable[[], bool]) -> None:
+        self._executor = executor  # an empty one, which stops at its first failure
+        self.is_cancelled = is_cancelled
+
+    def __call__(self, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
+        executor, store = self._executor, self._executor.store
+        for id, value in enumerate(inputs):
+            store.borrow(id, value)
+        try:
+            executor.run_program(loaded.entries, loaded.dying, self.is_cancelled)
+            if executor.failures:
+                raise FailedInside(executor.failures[0])
+            return [self._output(id) for id in loaded.program.outputs]
+        finally:
+            executor.failures.clear()
+            store.clear()
+
+    def _output(self, id: int) -> Array:
+        executor = self._executor
+        executor.store.expose(id)  # the caller takes the buffer over, so it must not go to the pool
+        value = executor.value(id)
+        return executor.transfers.inward(value, HOST_TO_DEVICE) if executor.store.is_on_host(id) else value
+
+
+def call(run: Runner, *inputs: Any, loaded: Loaded) -> list[Array]:
+    return run(loaded, inputs)
+
+
+def truth(predicate: Array) -> bool:
+    if predicate.size != 1:
+        raise ValueError(f"a predicate must be a single value, not of shape {predicate.shape}")
+    return bool(predicate.item())
+
+
+def _cond(run: Runner, predicate: Array, *inputs: Any, if_true: Loaded, if_false: Loaded) -> list[Array]:
+    return run(if_true if truth(predicate) else if_false, inputs)
+
+
+def next_counter(counter: int) -> int:
+    """A loop's draws differ in each round, and from those of any other counter that is likely to be used."""
+    return (counter * 6364136223846793005 + 1442695040888963407) % 2**64
+
+
+def _while(run: Runner, *inputs: Any, test: Loaded, body: Loaded, count: int, counters: tuple[int, ...]) -> list[Array]:
+    """The first `count` inputs are the state. `counters` are the positions of random draws' counters."""
+    values = list(inputs)
+    while truth(run(test, values)[0]):
+        if run.is_cancelled():
+            raise cancelled()
+        values[:count] = run(body, values)
+        for position in counters:
+            values[position] = next_counter(values[position])
+    return values[:count]
+
+
+CONTROL_FLOW = {
+    COND: Kernel(_cond, may_view=True, runs_programs=True),
+    WHILE: Kernel(_while, may_view=True, runs_programs=True),
+}
