@@ -48,6 +48,8 @@ def ufunc_result(name: str, types: tuple[DTypeOrWeak, ...], precision: int) -> t
 def _bind(name: str, xp: Module, types: tuple[DTypeOrWeak, ...], *, precision: int) -> Callable[..., Any]:
     dtype, forced = ufunc_result(name, types, precision)
     ufunc = getattr(xp, name)
+    if dtype.kind == "T":  # for rank 0 the ufunc returns a `str`, which has lost its dtype
+        return lambda *operands, out=None: xp.asarray(ufunc(*operands, out=out), dtype)
     return partial(ufunc, dtype=dtype, casting="unsafe") if forced else ufunc
 
 
@@ -67,7 +69,7 @@ def where(xp: Module, condition: Any, x1: Any, x2: Any, *, precision: int) -> Ar
 
 @kernel(writes_out=True)
 def astype(xp: Module, x: Array, *, dtype: DType, out: Array = None) -> Array:
-    if x.dtype.kind == "c" and dtype.kind in "iuf":
+    if x.dtype.kind == "c" and dtype.kind in "iufV":
         x = x.real
     if out is None:
         return x.astype(dtype)

@@ -9,9 +9,18 @@ def inexact_dtype(dtype: DType) -> DType:
     return float64 if dtype.kind in "biu" else dtype
 
 
+def wide_dtype(dtype: DType) -> DType:
+    """The dtype in which to add up: `float32` for half precision, whose own sums stall after a few hundred items."""
+    return float32 if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype
+
+
+def wide(x: Array) -> Array:
+    return x.astype(wide_dtype(x.dtype), copy=False)
+
+
 def working_dtype(*dtypes: DType) -> DType:
     """The common inexact dtype, in at least single precision: LAPACK and the FFTs have no less."""
-    return promote(tuple(float32 if dtype.itemsize == 2 else dtype for dtype in map(inexact_dtype, dtypes)))
+    return promote(tuple(wide_dtype(inexact_dtype(dtype)) for dtype in dtypes))
 
 
 def complex_dtype(dtype: DType) -> DType:

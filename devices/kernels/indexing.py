@@ -69,6 +69,7 @@ def scatter_add(xp: Module, x: Array, indices: Any, updates: Any) -> Array:
     check_bounds(indices, len(x))
     # CuPy adds atomically, which it can do only to real numbers of at least four bytes.
     total = x.astype(x.dtype if x.itemsize >= 4 else "int32" if x.dtype.kind in "iu" else "float32")
+    # NumPy's `add.at` reads beyond the updates if it has to broadcast them itself.
     updates = xp.broadcast_to(xp.asarray(updates, dtype=total.dtype), indices.shape + x.shape[1:])
     for part in (xp.real, xp.imag) if x.dtype.kind == "c" else (xp.real,):
         xp.add.at(part(total), indices.astype("int64", copy=False), part(updates))

@@ -3,46 +3,57 @@
 import math
 from typing import Any
 
-from eagre.devices.dtypes import NUMBER, promote, real_dtype
-from eagre.devices.kernels.floats import inexact_dtype, working
+import numpy as np
+
+from eagre.devices.dtypes import NUMBER, DType, promote, real_dtype
+from eagre.devices.kernels.floats import inexact_dtype, wide_dtype, working
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 _WORTH_PLANNING = 4096  # elements, below which choosing an order of contraction costs more than it saves
 
 
-def _promoted(*arrays: Array) -> list[Array]:
+def _factors(*arrays: Array) -> tuple[DType, list[Array]]:
+    """The dtype of the arrays' product, and the arrays in the dtype in which it is computed."""
     dtype = promote(tuple(x.dtype for x in arrays))
-    return [x.astype(dtype, copy=False) for x in arrays]
+    return dtype, [x.astype(wide_dtype(dtype), copy=False) for x in arrays]
 
 
 @kernel(NUMBER, writes_out=True)
 def matmul(xp: Module, a: Array, b: Array, *, transpose_a: bool, transpose_b: bool, out: Array = None) -> Array:
-    return xp.matmul(a.swapaxes(-1, -2) if transpose_a else a, b.swapaxes(-1, -2) if transpose_b else b, out=out)
+    a, b = a.swapaxes(-1, -2) if transpose_a else a, b.swapaxes(-1, -2) if transpose_b else b
+    if 2 not in (a.itemsize, b.itemsize) or (xp is not np and a.dtype == b.dtype == np.float16):
+        return xp.matmul(a, b, out=out)
+    dtype, (a, b) = _factors(a, b)  # BLAS has no half precision, and NumPy's own loop is hundreds of times slower
+    if out is None:
+        return xp.matmul(a, b).astype(dtype, copy=False)
+    out[...] = xp.matmul(a, b)
+    return out
 
 
 @kernel(NUMBER)
 def tensordot(xp: Module, a: Array, b: Array, *, axes: tuple[tuple[int, ...], tuple[int, ...]]) -> Array:
-    a, b = _promoted(a, b)
-    return xp.tensordot(a, b, axes).astype(a.dtype, copy=False)
+    dtype, (a, b) = _factors(a, b)
+    return xp.tensordot(a, b, axes).astype(dtype, copy=False)
 
 
 @kernel(NUMBER)
 def vecdot(xp: Module, a: Array, b: Array, *, axis: int) -> Array:
-    a, b = (xp.moveaxis(x, axis, -1) for x in _promoted(a, b))
-    rows = a.conj() if a.dtype.kind == "c" else a
-    return xp.matmul(rows[..., None, :], b[..., None])[..., 0, 0].astype(a.dtype, copy=False)
+    dtype, (a, b) = _factors(xp.moveaxis(a, axis, -1), xp.moveaxis(b, axis, -1))
+    rows = a.conj() if dtype.kind == "c" else a
+    return xp.matmul(rows[..., None, :], b[..., None])[..., 0, 0].astype(dtype, copy=False)
 
 
 @kernel(NUMBER, may_view=True)
 def einsum(xp: Module, *operands: Array, subscripts: str) -> Array:
-    arrays = _promoted(*operands)
+    dtype, arrays = _factors(*operands)
     optimize = len(arrays) > 2 or sum(x.size for x in arrays) > _WORTH_PLANNING
-    return xp.einsum(subscripts, *arrays, optimize=optimize).astype(arrays[0].dtype, copy=False)
+    return xp.einsum(subscripts, *arrays, optimize=optimize).astype(dtype, copy=False)
 
 
 @kernel(NUMBER - {"bool"})
 def cross(xp: Module, a: Array, b: Array, *, axis: int) -> Array:
-    return xp.linalg.cross(*_promoted(a, b), axis=axis)
+    dtype, (a, b) = _factors(a, b)
+    return xp.linalg.cross(a, b, axis=axis).astype(dtype, copy=False)
 
 
 @kernel()

@@ -10,7 +10,7 @@ from eagre.devices.kernels.registry import Array, Module, kernel
 Axes = int | tuple[int, ...]
 
 
-@kernel(WITH_VARIANTS, may_view=True)
+@kernel(WITH_VARIANTS, may_view=True, cancellable=False)  # it is free, and a new variable's value must survive a cancel
 def identity(xp: Module, x: Array) -> Array:
     return x
 

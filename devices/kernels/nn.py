@@ -23,8 +23,8 @@ def sigmoid(xp: Module, x: Array) -> Array:
 
 @kernel(REAL)
 def gelu(xp: Module, x: Array) -> Array:
-    wide = xp.maximum(working(x), -40)  # the result is already 0 there, and -inf would make it NaN
-    return _rounded(wide * scipy_module(xp, "special").ndtr(wide), x)  # 1 + erf would cancel in the left tail
+    z = xp.maximum(working(x), -40)  # the result is already 0 there, and -inf would make it NaN
+    return _rounded(z * scipy_module(xp, "special").ndtr(z), x)  # 1 + erf would cancel in the left tail
 
 
 def _peak(xp: Module, x: Array, axis: Any) -> Array:
@@ -37,25 +37,25 @@ def _peak(xp: Module, x: Array, axis: Any) -> Array:
 
 @kernel(REAL)
 def softmax(xp: Module, x: Array, *, axis: Any) -> Array:
-    wide = working(x)
-    weights = xp.exp(wide - _peak(xp, wide, axis))
+    z = working(x)
+    weights = xp.exp(z - _peak(xp, z, axis))
     weights /= weights.sum(axis=axis, keepdims=True)
     return _rounded(weights, x)
 
 
 @kernel(REAL)
 def log_softmax(xp: Module, x: Array, *, axis: Any) -> Array:
-    wide = working(x)
-    shifted = wide - _peak(xp, wide, axis)
+    z = working(x)
+    shifted = z - _peak(xp, z, axis)
     shifted -= xp.log(xp.exp(shifted).sum(axis=axis, keepdims=True))
     return _rounded(shifted, x)
 
 
 @kernel(REAL)
 def logsumexp(xp: Module, x: Array, *, axis: Any, keepdims: bool) -> Array:
-    wide = working(x)
-    peak = _peak(xp, wide, axis)
-    total = xp.exp(wide - peak).sum(axis=axis, keepdims=keepdims)
+    z = working(x)
+    peak = _peak(xp, z, axis)
+    total = xp.exp(z - peak).sum(axis=axis, keepdims=keepdims)
     return _rounded(xp.log(total) + peak.reshape(total.shape), x)
 
 

@@ -3,7 +3,8 @@
 import warnings
 from typing import Any
 
-from eagre.devices.dtypes import NUMBER, REAL, DType, accumulator
+from eagre.devices.dtypes import NUMBER, REAL, DType, accumulator, real_dtype
+from eagre.devices.kernels.floats import inexact_dtype, wide, wide_dtype
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 
@@ -13,12 +14,14 @@ def _total_dtype(x: Array, dtype: DType | None, precision: int) -> DType:
 
 @kernel(NUMBER)
 def sum_(xp: Module, x: Array, *, dtype: DType | None, precision: int, **along: Any) -> Array:
-    return x.sum(dtype=_total_dtype(x, dtype, precision), **along)
+    dtype = _total_dtype(x, dtype, precision)
+    return x.sum(dtype=wide_dtype(dtype), **along).astype(dtype, copy=False)
 
 
 @kernel(NUMBER)
 def prod(xp: Module, x: Array, *, dtype: DType | None, precision: int, **along: Any) -> Array:
-    return x.prod(dtype=_total_dtype(x, dtype, precision), **along)
+    dtype = _total_dtype(x, dtype, precision)
+    return x.prod(dtype=wide_dtype(dtype), **along).astype(dtype, copy=False)
 
 
 @kernel(REAL)
@@ -58,16 +61,17 @@ def count_nonzero(xp: Module, x: Array, **along: Any) -> Array:
 
 @kernel(NUMBER)
 def mean(xp: Module, x: Array, **along: Any) -> Array:
+    dtype = inexact_dtype(x.dtype)
     if x.size:
-        return x.mean(**along)
+        return x.mean(dtype=wide_dtype(dtype), **along).astype(dtype, copy=False)
     with warnings.catch_warnings(action="ignore"):  # of nothing it is NaN; a device has no one to warn
-        return x.mean(**along)
+        return wide(x).mean(**along).astype(dtype, copy=False)
 
 
 @kernel(NUMBER)
 def var(xp: Module, x: Array, *, correction: float, **along: Any) -> Array:
     with warnings.catch_warnings(action="ignore"):
-        return x.var(ddof=correction, **along)
+        return wide(x).var(ddof=correction, **along).astype(real_dtype(inexact_dtype(x.dtype)), copy=False)
 
 
 def _scan(xp: Module, scan: Any, start: int, x: Array, axis: int | None, dtype: DType, initial: bool) -> Array:
@@ -75,7 +79,7 @@ def _scan(xp: Module, scan: Any, start: int, x: Array, axis: int | None, dtype: 
         raise ValueError("an axis is required for more than one dimension")
     x = xp.atleast_1d(x)
     axis = axis or 0
-    result = scan(x, axis=axis, dtype=dtype)
+    result = scan(x, axis=axis, dtype=wide_dtype(dtype)).astype(dtype, copy=False)
     if not initial:
         return result
     edge = list(x.shape)
@@ -99,14 +103,15 @@ def cumulative_prod(
 
 @kernel(REAL)
 def sort(xp: Module, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
-    kind = "stable" if stable and x.dtype.kind == "f" else None  # only 0.0 and -0.0 are equal yet differ
+    kind = "stable" if stable and x.dtype.kind not in "biu" else None  # only 0.0 and -0.0 are equal yet differ
+    items = wide(x)  # bfloat16's own comparison has no place for NaN
     if descending:  # reversed twice, equal items keep their order
-        return xp.flip(xp.sort(xp.flip(x, axis), axis=axis, kind=kind), axis)
-    return xp.sort(x, axis=axis, kind=kind)
+        return xp.flip(xp.sort(xp.flip(items, axis), axis=axis, kind=kind), axis).astype(x.dtype, copy=False)
+    return xp.sort(items, axis=axis, kind=kind).astype(x.dtype, copy=False)
 
 
 @kernel(REAL)
 def argsort(xp: Module, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
-    order = xp.argsort(xp.flip(x, axis) if descending else x, axis=axis, kind="stable" if stable else None)
+    order = xp.argsort(wide(xp.flip(x, axis) if descending else x), axis=axis, kind="stable" if stable else None)
     order = order.astype("int64", copy=False)
     return x.shape[axis] - 1 - xp.flip(order, axis) if descending else order

@@ -3,7 +3,7 @@
 from typing import Any
 
 from eagre.devices.dtypes import NUMBER, REAL, STRING, promote, type_of
-from eagre.devices.kernels.floats import inexact_dtype
+from eagre.devices.kernels.floats import inexact_dtype, wide
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 
@@ -42,18 +42,19 @@ def sparse_split(xp: Module, indices: Array, values: Array, shape: Array, *, axi
 @kernel()
 def unique(xp: Module, x: Array, *, extras: tuple[str, ...]) -> list[Array]:
     """The sorted distinct values, then those of "index", "inverse" and "counts" that are asked for."""
-    found = xp.unique(x.ravel(), equal_nan=False, **{f"return_{extra}": True for extra in extras})
+    found = xp.unique(wide(x).ravel(), equal_nan=False, **{f"return_{extra}": True for extra in extras})
     values, *others = found if extras else (found,)
     shapes = [x.shape if extra == "inverse" else -1 for extra in extras]
-    return [values, *(a.astype("int64", copy=False).reshape(shape) for a, shape in zip(others, shapes, strict=True))]
+    others = [part.astype("int64", copy=False).reshape(shape) for part, shape in zip(others, shapes, strict=True)]
+    return [values.astype(x.dtype, copy=False), *others]
 
 
 def _comparable(xp: Module, a: Any, b: Any) -> tuple[Array, Array]:
     """Arrays for both. A Python scalar is rounded as a float tensor's items are, but never cut to an integer's."""
     if any(getattr(x, "dtype", None) is not None and x.dtype.kind in "biuT" for x in (a, b)):
-        return xp.asarray(a), xp.asarray(b)
+        return wide(xp.asarray(a)), wide(xp.asarray(b))
     dtype = promote((type_of(a), type_of(b)))
-    return xp.asarray(a, dtype=dtype), xp.asarray(b, dtype=dtype)
+    return wide(xp.asarray(a, dtype=dtype)), wide(xp.asarray(b, dtype=dtype))
 
 
 @kernel()

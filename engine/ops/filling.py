@@ -35,10 +35,14 @@ def fill(shape: ShapeLike, value: TensorLike) -> Tensor:
     return full(shape, value)
 
 
+def _zero(dtype: DType | None) -> int | str:
+    return "" if dtype is not None and dtype.kind == "T" else 0
+
+
 def zeros(shape: ShapeLike, *, dtype: Any = None, device: Device = None) -> Tensor:
     """A tensor of zeros, or of empty strings."""
     dtype = as_dtype(float if dtype is None else dtype, arguments.precision(shape))
-    return full(shape, "" if dtype.kind == "T" else 0, dtype=dtype, device=device)
+    return full(shape, _zero(dtype), dtype=dtype, device=device)
 
 
 def ones(shape: ShapeLike, *, dtype: Any = None, device: Device = None) -> Tensor:
@@ -68,8 +72,9 @@ def full_like(x: TensorLike, /, fill_value: TensorLike, *, dtype: Any = None, de
 
 
 def zeros_like(x: TensorLike, /, *, dtype: Any = None, device: Device = None) -> Tensor:
-    """Zeros with the shape and by default the dtype of `x`."""
-    return full_like(x, 0, dtype=dtype, device=device)
+    """Zeros, or empty strings, with the shape and by default the dtype of `x`."""
+    x, dtype = creation.asarray(x), arguments.optional_dtype(dtype, x)
+    return full_like(x, _zero(x._spec.dtype if dtype is None else dtype), dtype=dtype, device=device)
 
 
 def ones_like(x: TensorLike, /, *, dtype: Any = None, device: Device = None) -> Tensor:
