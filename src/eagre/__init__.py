@@ -23,9 +23,13 @@ from eagre.devices.dtypes import (
     uint16,
     uint32,
     uint64,
+    variant,
 )
+from eagre.devices.variants import register_variant
 from eagre.engine.context import Context, context, init, shutdown
 from eagre.engine.control import async_clear_error, async_wait, cancel
+from eagre.engine.custom_ops import custom_op
+from eagre.engine.files import load, parse_tensor, save, serialize_tensor
 from eagre.engine.inspection import __array_namespace_info__
 from eagre.engine.ops.creation import asarray, constant, convert_to_matching, from_dlpack, from_object_ref
 from eagre.engine.ops.data_types import can_cast, finfo, iinfo, isdtype, result_type
@@ -178,7 +182,7 @@ from eagre.engine.ops.sets import (
     unique_values,
 )
 from eagre.engine.scope import device, executing_eagerly, init_scope, synchronous
-from eagre.engine.shapes import TensorShape
+from eagre.engine.shapes import TensorShape, TensorSpec
 from eagre.engine.tensor import Tensor
 from eagre.engine.trees import get
 from eagre.engine.variable import Variable
@@ -200,6 +204,7 @@ __all__ = [
     "Context",
     "Tensor",
     "TensorShape",
+    "TensorSpec",
     "Variable",
     "__array_api_version__",
     "__array_namespace_info__",
@@ -255,6 +260,7 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "custom_op",
     "device",
     "diff",
     "divide",
@@ -307,6 +313,7 @@ __all__ = [
     "linalg",
     "linspace",
     "listdiff",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -337,6 +344,7 @@ __all__ = [
     "ones",
     "ones_like",
     "pad",
+    "parse_tensor",
     "permute_dims",
     "pi",
     "positive",
@@ -345,14 +353,17 @@ __all__ = [
     "random",
     "real",
     "reciprocal",
+    "register_variant",
     "remainder",
     "repeat",
     "reshape",
     "result_type",
     "roll",
     "round",
+    "save",
     "scatter_add",
     "searchsorted",
+    "serialize_tensor",
     "shape",
     "shutdown",
     "sign",
@@ -392,6 +403,7 @@ __all__ = [
     "unique_values",
     "unstack",
     "var",
+    "variant",
     "vecdot",
     "where",
     "zeros",
