@@ -295,7 +295,7 @@ def stable_order(x, axis, descending):
 @row("argsort", stable_order)
 @row("sort", lambda x, axis, descending: np.take_along_axis(x, stable_order(x, axis, descending), axis), exact=True)
 def _(draw):
-    for x in draw.arrays(REALS, least_rank=1, special=True):
+    for x in draw.arrays((*REALS, "T"), least_rank=1, special=True):
         for descending in (False, True):
             yield Call(x, axis=draw.axis(x.ndim), descending=descending)
     yield Bad(ones(), axis=-1)
@@ -396,7 +396,7 @@ def _(draw):
     yield Bad(ones(3))
 
 
-@row("meshgrid", op="broadcast_to", exact=True)
+@row("meshgrid", op="broadcast_arrays", exact=True)
 def _(draw):
     for count in (1, 2, 2, 3, 3):
         yield Call(*(draw.array((draw.integer(1, 4),)) for _ in range(count)), indexing=draw.choice("xy", "ij"))
@@ -504,10 +504,12 @@ def _(draw):
     yield Bad(ones(1, 2), (2,))
 
 
-@row("broadcast_arrays", op="broadcast_to", exact=True)
+@row("broadcast_arrays", exact=True)
 def _(draw):
     for shape in SHAPES:
         yield Call(*(draw.partner(shape, EVERYTHING) for _ in range(3)))
+    yield Call(draw.array(LARGE), draw.array(LARGE[1:]))
+    yield Bad(ones(2), ones(3))
 
 
 @row("flip", lambda x, axis: np.asarray(np.flip(x, axis), x.dtype), exact=True)
@@ -683,6 +685,7 @@ def _(draw):
         axis = draw.choice(None, draw.axis(x.ndim), draw.axis(x.ndim))
         yield Call(x, draw.indices(draw.choice(*SHAPES), x.size if axis is None else x.shape[axis]), axis=axis)
     yield Call(draw.array((3,)), np.array([2, 0], "uint64"), axis=0)
+    yield Call(ones(3), [], axis=0)
     yield Bad(ones(3), ints(3), axis=0)
     yield Bad(ones(3, 2), ints(-7), axis=None)
 
@@ -712,6 +715,7 @@ def _(draw):
         yield Call(x, indices, draw.partner(indices.shape + x.shape[1:], [x.dtype]))
         yield Call(x, indices, 1)
     yield Call(ones(3), 1, 0.5)
+    yield Call(ones(3), [], 2)
     yield Bad(ones(3), ints(0, 3), 1)
     yield Bad(ones(3), ints(-4), 1)
     yield Bad(ones(3), ints(0, 1), ones(3))
@@ -986,6 +990,9 @@ def _(draw):
     yield from (*NOT_SQUARE, Bad(-ones(2, 2)))
 
 
+INFINITE = np.diag([np.inf, 1, 1]) + 1
+
+
 def rectangles(draw):
     for shape in ((1, 1), (5, 3), (3, 5), (0, 3), (2, 4, 2), (0, 2, 3)):
         for dtype in ("float32", draw.choice("int16", "float64"), draw.choice(*COMPLEXES)):
@@ -1012,6 +1019,7 @@ def svd_invariants(u, s, vh):
 def _(draw):
     for x in rectangles(draw):
         yield Call(x, full_matrices=draw.flag())
+    yield Bad(INFINITE)
     yield Bad(ones(3))
 
 
@@ -1081,6 +1089,7 @@ def _(draw):
     for a, b in pairs(draw, [((6, 3), (6,)), ((6, 3), (6, 2)), ((2, 4), (2,))], ("int16", *INEXACTS)):
         yield Call(a, b)
     yield Call(np.diag([1.0, 0.01]), np.ones(2), rcond=0.1)
+    yield Bad(INFINITE, ones(3))
     yield Bad(ones(3, 2), ones(2))
     yield Bad(ones(2, 3, 2), ones(3))
 

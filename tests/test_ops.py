@@ -189,6 +189,7 @@ def test_unknown_sizes_do_not_make_dispatch_wait(device):
         *(eg.linalg.svd(x), eg.linalg.matrix_norm(x, ord=2), eg.linalg.trace(x), eg.linalg.lstsq(x, x)),
         *(eg.fft.hfft(x), eg.fft.fftshift(x), eg.nn.softmax(x), eg.unique_all(x), eg.diff(x, axis=0, prepend=0)),
         *(eg.pad(x, 1), eg.einsum("ij,kj", x, x), eg.tensordot(x, x), eg.vecdot(x, x), eg.assert_(x > 0)),
+        *(eg.broadcast_arrays(x, failed[0]), eg.meshgrid(x[0], x[:, 0]), eg.unstack(x, axis=1)),
     ]
     assert all(result._spec.ranked for result in flat(results))
     with pytest.raises(eg.errors.InvalidArgumentError, match="check_numerics"):
@@ -199,6 +200,7 @@ def test_large_temporaries_are_overwritten_without_harm(device):
     def compute(xp, x):
         y = xp.tanh(x * 2) + 1
         views = [y.T, xp.einsum("ij->ji", y), xp.linalg.diagonal(y), xp.fft.fftshift(y), xp.diff(y, n=0), y[::-1]]
+        views += xp.broadcast_arrays(y, y[0])
         y = -y
         y[0] = y[1]
         return [y - y[::-1], *views]

@@ -4,6 +4,8 @@ import math
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from eagre.devices.dtypes import NUMBER, WITH_VARIANTS, DType, promote, type_of
 from eagre.devices.kernels.registry import Array, Module, kernel
 
@@ -65,6 +67,12 @@ def squeeze(xp: Module, x: Array, *, axis: Axes | None) -> Array:
 @kernel(may_view=True)
 def broadcast_to(xp: Module, x: Array, *, shape: Axes) -> Array:
     return xp.broadcast_to(x, shape)
+
+
+@kernel(may_view=True)
+def broadcast_arrays(xp: Module, *arrays: Array, count: int) -> list[Array]:
+    common = np.broadcast_shapes(*(x.shape for x in arrays))
+    return [xp.broadcast_to(x, common) for x in arrays]
 
 
 @kernel(may_view=True)

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from eagre.devices.dtypes import NUMBER, REAL, DType, accumulator, real_dtype
+from eagre.devices.dtypes import NUMBER, REAL, STRING, DType, accumulator, real_dtype
 from eagre.devices.kernels.floats import inexact_dtype, wide, wide_dtype
 from eagre.devices.kernels.registry import Array, Module, kernel
 
@@ -101,7 +101,7 @@ def cumulative_prod(
     return _scan(xp, xp.cumprod, 1, x, axis, _total_dtype(x, dtype, precision), include_initial)
 
 
-@kernel(REAL)
+@kernel(REAL | STRING)
 def sort(xp: Module, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
     kind = "stable" if stable and x.dtype.kind not in "biu" else None  # only 0.0 and -0.0 are equal yet differ
     items = wide(x)  # bfloat16's own comparison has no place for NaN
@@ -110,7 +110,7 @@ def sort(xp: Module, x: Array, *, axis: int, descending: bool, stable: bool) -> 
     return xp.sort(items, axis=axis, kind=kind).astype(x.dtype, copy=False)
 
 
-@kernel(REAL)
+@kernel(REAL | STRING)
 def argsort(xp: Module, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
     order = xp.argsort(wide(xp.flip(x, axis) if descending else x), axis=axis, kind="stable" if stable else None)
     order = order.astype("int64", copy=False)

@@ -13,6 +13,13 @@ def _adjoint(x: Array) -> Array:
     return x.conj().swapaxes(-1, -2)
 
 
+def _finite(xp: Module, x: Array) -> Array:
+    """Given an infinity, LAPACK's search for singular vectors never returns, and nothing could cancel it."""
+    if not xp.isfinite(x).all():
+        raise np.linalg.LinAlgError("the input holds a NaN or an infinity")
+    return x
+
+
 @kernel(NUMBER)
 def cholesky(xp: Module, x: Array, *, upper: bool) -> Array:
     return _adjoint(xp.linalg.cholesky(_adjoint(working(x)))) if upper else xp.linalg.cholesky(working(x))
@@ -65,7 +72,7 @@ def qr(xp: Module, x: Array, *, mode: str) -> list[Array]:
 
 @kernel(NUMBER)
 def svd(xp: Module, x: Array, *, full_matrices: bool) -> list[Array]:
-    return list(xp.linalg.svd(working(x), full_matrices=full_matrices))
+    return list(xp.linalg.svd(_finite(xp, working(x)), full_matrices=full_matrices))
 
 
 @kernel(NUMBER)
@@ -121,5 +128,6 @@ def solve_triangular(xp: Module, a: Array, b: Array, *, unit_diagonal: bool, **f
 
 @kernel(NUMBER)
 def lstsq(xp: Module, a: Array, b: Array, *, rcond: float | None) -> list[Array]:
-    solution, residuals, rank, singular_values = xp.linalg.lstsq(working(a, b), working(b, a), rcond=rcond)
+    a, b = _finite(xp, working(a, b)), _finite(xp, working(b, a))
+    solution, residuals, rank, singular_values = xp.linalg.lstsq(a, b, rcond=rcond)
     return [solution, residuals.astype(real_dtype(solution.dtype)), xp.asarray(rank, dtype="int64"), singular_values]

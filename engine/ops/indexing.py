@@ -49,11 +49,16 @@ def _bound(part: Any, operands: list[Any]) -> Any:
     return arguments.integer(part, "a slice's bound")
 
 
+def _as_indices(indices: TensorLike) -> TensorLike:
+    """An empty list would otherwise become a tensor of floats."""
+    return np.zeros(0, int64) if isinstance(indices, list | tuple | range) and not indices else indices
+
+
 def _host_index(item: Any) -> Any:
     if isinstance(item, bool | np.bool_):
         return np.asarray(item)
     if isinstance(item, list | tuple | range | np.ndarray):
-        return np.zeros(np.shape(item), int64) if not isinstance(item, np.ndarray) and not len(item) else item
+        return _as_indices(item)
     try:
         return operator.index(item)
     except TypeError:
@@ -150,7 +155,7 @@ TAKE = Op("take", _take, data=1)
 
 def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
     """The items at these indices along an axis, or of the flattened tensor."""
-    return apply(TAKE, x, indices, axis=arguments.axis(axis))
+    return apply(TAKE, x, _as_indices(indices), axis=arguments.axis(axis))
 
 
 def _take_along_axis(x: Spec, indices: Spec, *, axis: int) -> Spec:
@@ -198,4 +203,4 @@ SCATTER_ADD = Op("scatter_add", _scatter_add, scalars="weak")
 
 def scatter_add(x: TensorLike, indices: TensorLike, updates: TensorLike, /) -> Tensor:
     """A copy of `x` with `updates[i]` added to its row `indices[i]`. Repeated indices add up."""
-    return apply(SCATTER_ADD, x, indices, updates)
+    return apply(SCATTER_ADD, x, _as_indices(indices), updates)

@@ -60,10 +60,11 @@ UNSTACK = Op("unstack", _unstack, count=lambda attrs: attrs["count"])
 
 
 def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """The slices of `x` along an axis. Their number is needed now, so this waits for an unknown shape."""
+    """The slices of `x` along an axis. Their number is needed now, so this waits if it is unknown."""
     x = creation.asarray(x)
     axis = axis_in(arguments.integer(axis, "an axis"), x.ndim)
-    count = x.shape[axis]
+    count = x._spec.shape[axis]
+    count = x.shape[axis] if count is None else count
     return tuple(apply(UNSTACK, x, axis=axis, count=count)) if count else ()
 
 

@@ -168,11 +168,17 @@ def broadcast_shapes(*shapes: Sequence[int | None]) -> Shape:
     return rules.broadcast(*map(tuple, shapes))
 
 
+def _broadcast_arrays(*inputs: Spec, count: int) -> list[Spec]:
+    common = rules.broadcast(*(x.shape for x in inputs))
+    return [Spec(x.dtype, common) for x in inputs]
+
+
+BROADCAST_ARRAYS = Op("broadcast_arrays", _broadcast_arrays, count=lambda attrs: attrs["count"])
+
+
 def broadcast_arrays(*arrays: TensorLike) -> tuple[Tensor, ...]:
     """The tensors, each broadcast to their common shape."""
-    tensors = [creation.asarray(array) for array in arrays]
-    common: Any = broadcast_shapes(*(tensor.shape for tensor in tensors))
-    return tuple(broadcast_to(tensor, common) for tensor in tensors)
+    return tuple(apply(BROADCAST_ARRAYS, *arrays, count=len(arrays))) if arrays else ()
 
 
 def _along_axes(x: Spec, *, axis: Any, **attrs: Any) -> Spec:
