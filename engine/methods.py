@@ -172,7 +172,7 @@ class ArrayMethods:
         return eg.linalg.trace(eg.moveaxis(self, (axis1, axis2), (-2, -1)), offset=offset)
 
     def __contains__(self, item: TensorLike) -> bool:
-        return bool(eg.any(eg.equal(self, item)))
+        return bool(eg.any(self == item))
 
     def __divmod__(self, other: TensorLike, /) -> tuple[Tensor, Tensor]:
         return eg.floor_divide(self, other), eg.remainder(self, other)

@@ -10,6 +10,7 @@ import numpy as np
 
 import eagre as eg
 from eagre.devices.kernels import elementwise
+from eagre.engine.host_data import leaf_types
 from eagre.engine.methods import ArrayMethods
 from eagre.engine.tensor import Tensor, TensorLike
 
@@ -59,7 +60,7 @@ def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]
 
 
 def _isclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    a, b = (x if isinstance(x, int | float | complex) else eg.asarray(x) * 1.0 for x in (a, b))
+    a, b = (x if isinstance(x, int | float | complex) else _wide(x) * 1.0 for x in (a, b))
     close = ((abs(a - b) <= atol + rtol * abs(b)) & (abs(b) < math.inf)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close
 
@@ -69,12 +70,13 @@ def _allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e
 
 
 def _array_equal(a1: TensorLike, a2: TensorLike) -> Tensor:
-    return eg.all(eg.equal(_wide(a1), _wide(a2))) if np.shape(a1) == np.shape(a2) else eg.asarray(False)
+    a1, a2 = _wide(a1), _wide(a2)
+    return eg.all(eg.equal(a1, a2)) if a1.shape == a2.shape else eg.asarray(False)
 
 
 def _wide(x: TensorLike) -> TensorLike:
     """Python's numbers in 64 bits, as NumPy reads them."""
-    return x if isinstance(x, Tensor) else np.asarray(x)
+    return eg.asarray(x) if any(issubclass(leaf, Tensor) for leaf in leaf_types(x)) else np.asarray(x)
 
 
 def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
@@ -185,11 +187,6 @@ def _along_axes(name: str, default: Any, a: Tensor, s: Any = None, axes: Any = N
     return getattr(eg.fft, f"{name}n")(a, s=s, axes=default if axes is None else axes, norm=norm or "backward")
 
 
-def _numpy_dtype(dtype: Any) -> Any:
-    """To NumPy's functions `float` and `int` mean 64 bits."""
-    return np.dtype(dtype) if isinstance(dtype, type) else dtype
-
-
 # Each of these is called as the method of the same name.
 _METHODS = """all any argmax argmin argsort copy cumprod cumsum diagonal dot max mean min nonzero prod ravel repeat
     round squeeze std sum swapaxes take trace var"""
@@ -213,12 +210,12 @@ FUNCTIONS: Table = {
     np.shares_memory: lambda a, b: a is b,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
     # Filling.
-    np.empty_like: lambda a, dtype=None: eg.empty_like(a, dtype=_numpy_dtype(dtype)),
-    np.full_like: lambda a, fill_value, dtype=None: eg.full_like(a, fill_value, dtype=_numpy_dtype(dtype)),
-    np.ones_like: lambda a, dtype=None: eg.ones_like(a, dtype=_numpy_dtype(dtype)),
+    np.empty_like: lambda a, dtype=None: eg.empty_like(a, dtype=dtype),
+    np.full_like: lambda a, fill_value, dtype=None: eg.full_like(a, fill_value, dtype=dtype),
+    np.ones_like: lambda a, dtype=None: eg.ones_like(a, dtype=dtype),
     np.tril: lambda m, k=0: eg.tril(m, k=k),
     np.triu: lambda m, k=0: eg.triu(m, k=k),
-    np.zeros_like: lambda a, dtype=None: eg.zeros_like(a, dtype=_numpy_dtype(dtype)),
+    np.zeros_like: lambda a, dtype=None: eg.zeros_like(a, dtype=dtype),
     # Rearranging.
     np.atleast_1d: partial(_each_at_least, 1),
     np.atleast_2d: partial(_each_at_least, 2),

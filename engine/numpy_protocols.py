@@ -55,6 +55,7 @@ def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
 
 
 def _call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tuple(map(_as_numpy_means, args)), {key: _as_numpy_means(value) for key, value in kwargs.items()}
     try:
         return function(*args, **kwargs)
     except TypeError:
@@ -63,6 +64,11 @@ def _call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs
         except TypeError as mismatch:
             raise _lacking(f"{name} with these arguments ({mismatch})") from None
         raise
+
+
+def _as_numpy_means(argument: Any) -> Any:
+    """To NumPy's functions, the classes `float` and `int` are dtypes of 64 bits."""
+    return np.dtype(argument) if isinstance(argument, type) and argument in WEAK_TYPES else argument
 
 
 def _lacking(what: str) -> TypeError:

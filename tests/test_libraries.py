@@ -36,7 +36,7 @@ ESTIMATORS = [
     (linear_model.Ridge(solver="svd"), Y, "predict"),
     (linear_model.RidgeClassifier(solver="svd"), LABELS, "predict"),
     (linear_model.RidgeCV(), Y, "predict"),
-    (mixture.GaussianMixture(2, init_params="random", tol=0.05, random_state=0), None, "score_samples"),
+    (mixture.GaussianMixture(2, covariance_type="diag", init_params="random", random_state=0), None, "score_samples"),
     (naive_bayes.GaussianNB(), LABELS, "predict_proba"),
     (preprocessing.Binarizer(), None, "transform"),
     (preprocessing.MaxAbsScaler(), None, "transform"),

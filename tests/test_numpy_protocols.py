@@ -51,6 +51,7 @@ EXPRESSIONS = """
     np.diff(v, prepend=0); np.isin(v, [0.3]); np.searchsorted([0.3, 1], v, "right"); np.unique(i); np.unique_all(i)
     np.unique(i, return_counts=True); np.unique_counts(i); np.unique_inverse(i); np.sort(np.unique_values(i))
     np.unique(holes * 0); np.unique(holes * 0, True, True, True); np.unique(v[:0], return_inverse=True)
+    np.sum(i, dtype=float); np.astype(i, complex); np.append(v, [v[0]]); np.array_equal(v, list(v))
     np.cross(r, v); np.diag(m, 1); np.diag(v); np.diag(v, -2); np.diagonal(cube, 1); np.trace(cube); np.inner(r, m)
     np.einsum("ij,j->i", r, v, optimize=True); np.tensordot(cube, m); np.vdot(z[:2], z[:2]); np.vecdot(r, v)
     np.linalg.cholesky(m); np.linalg.cross(r, v); np.linalg.det(m); np.linalg.diagonal(cube); np.linalg.inv(m)
