@@ -62,6 +62,7 @@ class Device:
         # Ray gives an actor without CPUs a single thread.
         self._threads = max(1, len(os.sched_getaffinity(0)) // share)
         threadpool_limits(self._threads)
+        self._hardware.workers.resize(self._threads)
 
     @ray.method(concurrency_group="control")
     def overtake(self, client: str, number: int, request: Request) -> Any:

@@ -2,15 +2,18 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
 
+from eagre.devices.compiler.gpu import GpuKernel
 from eagre.devices.hardware import Hardware
 from eagre.devices.kernels import KernelSet, gpu
 from eagre.devices.memory import Memory
+from eagre.devices.programs import Program
 from eagre.devices.specs import Spec
 
 
@@ -46,6 +49,12 @@ class CudaGpu(Hardware):
         self.kernels = KernelSet(cupy, gpu.kernels())
         self.memory = CudaMemory(memory_limit)
         cupyx.seterr(linalg="raise")  # for this thread, which runs the batches; only linear algebra waits for it
+
+    def can_compile(self) -> bool:
+        return True
+
+    def compile(self, body: Program) -> Callable[..., list[Any]]:
+        return GpuKernel(body)
 
     def to_device(self, array: Any) -> Any:
         return cupy.asarray(array)  # CuPy stages it in pinned memory, and does not wait for the copy

@@ -1,12 +1,26 @@
 """What differs between a CPU, a GPU and a simulated GPU, apart from their kernels."""
 
+import importlib
 import os
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from eagre.devices.kernels import KernelSet, gpu, numpy_kernels
 from eagre.devices.memory import Memory
+from eagre.devices.programs import Program
+from eagre.devices.workers import Workers
+
+
+@cache
+def _has_numba() -> bool:
+    try:
+        importlib.import_module("numba")
+    except ImportError:  # also if it is installed, but for another NumPy
+        return False
+    return True
 
 
 class Hardware:
@@ -17,6 +31,16 @@ class Hardware:
     def __init__(self, memory_limit: int | None) -> None:
         self.kernels = self.host_kernels = numpy_kernels()
         self.memory = Memory(memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        self.workers = Workers()
+
+    def can_compile(self) -> bool:
+        return _has_numba()
+
+    def compile(self, body: Program) -> Callable[..., list[Any]]:
+        """The body of a fused instruction as a function from its inputs to its outputs."""
+        from eagre.devices.compiler.cpu import CpuKernel
+
+        return CpuKernel(body, self.memory, self.workers)
 
     def to_device(self, array: Any) -> Any:
         return array

@@ -6,10 +6,11 @@ from typing import Any
 
 from eagre.devices.calls import CONTROL_FLOW
 from eagre.devices.custom import CustomKernels
+from eagre.devices.fused import fused_kernel
 from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import OPERANDS, Record, Role, Step
-from eagre.devices.kernels import KernelSet
 from eagre.devices.memory import LARGE
+from eagre.devices.programs import FUSED
 
 Quick = Callable[[dict[int, Any], Record], Any]
 
@@ -17,10 +18,16 @@ Quick = Callable[[dict[int, Any], Record], Any]
 class Prepared:
     __slots__ = ("kernel", "nbytes", "positions", "quick", "step", "xp")
 
-    def __init__(self, step: Step, kernels: KernelSet, custom: CustomKernels) -> None:
+    def __init__(self, step: Step, hardware: Hardware, custom: CustomKernels) -> None:
+        kernels = hardware.host_kernels if step.on_host else hardware.kernels
         self.step = step
         self.xp = kernels.xp
-        self.kernel = custom.find(step) if step.custom else CONTROL_FLOW.get(step.op) or kernels.kernels[step.op]
+        if step.custom:
+            self.kernel = custom.find(step)
+        elif step.op == FUSED:
+            self.kernel = fused_kernel(step.attrs["body"], hardware)
+        else:
+            self.kernel = CONTROL_FLOW.get(step.op) or kernels.kernels[step.op]
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
         self.quick = self._bind_quick()
@@ -47,6 +54,8 @@ class Prepared:
                 return lambda values, record: call(values[record[3]], record[4])
             case (Role.IMMEDIATE, Role.VALUE):
                 return lambda values, record: call(record[3], values[record[4]])
+            case _ if step.op == FUSED:
+                return lambda values, record: call(*[values[id] for id in record[3:]])
         return None
 
 
@@ -72,6 +81,5 @@ class PreparedSteps(dict[bytes, Prepared]):
         if len(self) >= self._CAPACITY:
             self.clear()
         step = Step.decode(code)
-        kernels = self._hardware.host_kernels if step.on_host else self._hardware.kernels
-        prepared = self[code] = Prepared(step, kernels, self.custom)
+        prepared = self[code] = Prepared(step, self._hardware, self.custom)
         return prepared

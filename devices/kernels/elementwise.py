@@ -45,6 +45,15 @@ def ufunc_result(name: str, types: tuple[DTypeOrWeak, ...], precision: int) -> t
     return ufunc.resolve_dtypes((override,) * len(types) + (None,))[-1], True
 
 
+@cache
+def operand_dtypes(name: str, types: tuple[DTypeOrWeak, ...], precision: int) -> tuple[DType, ...]:
+    """The dtypes to which a ufunc casts its operands."""
+    result, forced = ufunc_result(name, types, precision)
+    if forced:
+        return (result,) * len(types)
+    return getattr(np, name).resolve_dtypes((*(bool_ if t is bool else t for t in types), None))[:-1]
+
+
 def _bind(name: str, xp: Module, types: tuple[DTypeOrWeak, ...], *, precision: int) -> Callable[..., Any]:
     dtype, forced = ufunc_result(name, types, precision)
     ufunc = getattr(xp, name)
