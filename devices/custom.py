@@ -1,4 +1,4 @@
-"""The kernels that a client sends: its programs, and users' functions, which are kept from changing or holding on to what the device owns."""
+"""The kernels that a client sends: programs, and users' functions, which must not touch the device's buffers."""
 
 import pickle
 from functools import partial

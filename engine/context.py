@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Self, SupportsIndex, TypeVar, overload
 
 from eagre.devices.dtypes import WITH_VARIANTS
-from eagre.devices.errors import FailedPreconditionError
+from eagre.devices.errors import FailedPreconditionError, NotFoundError
 from eagre.devices.instructions import Request
 from eagre.devices.kernels import kernel_table
 from eagre.devices.names import LOCAL_CPU, LOCAL_JOB, malformed, name_text, parse_name
@@ -75,6 +75,7 @@ class Context:
         self._closed: str | None = None
         self._lock = threading.Lock()
         self._variables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._random = (int.from_bytes(os.urandom(8)), itertools.count())
 
     @property
@@ -157,6 +158,16 @@ class Context:
     def status(self) -> Status:
         """A table of the devices, with their nodes, processes, queues, memory and restarts."""
         return status(self._runtime)
+
+    def list_function_names(self) -> list[str]:
+        """The names of the concrete functions that are still in use."""
+        return list(self._functions)
+
+    def get_function_def(self, name: str) -> Any:
+        """The graph of a concrete function, with `.nodes`."""
+        if (function := self._functions.get(name)) is None:
+            raise NotFoundError(f"there is no function named {name!r}; list_function_names() gives the names")
+        return function.graph
 
     def set_global_seed(self, seed: SupportsIndex) -> None:
         """Makes the draws of `eg.random` that follow repeatable."""

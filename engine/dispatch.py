@@ -11,7 +11,7 @@ from eagre.engine.op import Op
 from eagre.engine.planning import Late, make_plan
 from eagre.engine.scope import current_scope
 from eagre.engine.sender import Lease
-from eagre.engine.sites import issuing_frame, site_of, user_files
+from eagre.engine.sites import issuing_frame, replayed_site, site_of, user_files
 from eagre.engine.tensor import Tensor
 from eagre.engine.value import Value
 
@@ -46,7 +46,7 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
     try:
         runtime = source.runtime
         plan = runtime.plans[tuple(key)]
-    except (KeyError, TypeError, UnboundLocalError):  # a new plan, a tensor as attribute, no tensor at all
+    except (KeyError, TypeError, UnboundLocalError):  # a new plan, a traced value or attribute, or no tensor
         plan = None
     if plan is None or plan.kind is None:
         return _apply_in_full(op, operands, attrs, frame)
@@ -101,8 +101,13 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
         with owner.as_default():
             return scope.interpreter.apply(op, tensors, attrs) if scope.interpreter else op.drive(*tensors, **attrs)  # type: ignore[misc]
 
+    for value in inputs:
+        if isinstance(value, Value):
+            value.runtime.sender.check_open()  # a traced value has no runtime, and says why
     kinds = [value.kind if isinstance(value, Value) else type(value) for value in inputs]
-    key = (op, scope, id(frame.f_code), frame.f_lasti, *kinds, *attrs.items())
+    key: tuple[Any, ...] = (op, scope, id(frame.f_code), frame.f_lasti, *kinds, *attrs.items())
+    if (site := replayed_site.get()) is not None:
+        key += (site,)
     plans = runtime.plans
     try:
         plan = plans.get(key)
@@ -111,7 +116,8 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
     if plan is None:
         if len(plans) >= _MAX_PLANS:
             plans.clear()
-        plan = plans[key] = make_plan(runtime, op, kinds, attrs, scope, site_of(frame))
-        plan.issuer = frame.f_code
+        plan = make_plan(runtime, op, kinds, attrs, scope, site or site_of(frame))
+        plan.code, plan.issuer = plan.step.encode(), frame.f_code
+        plans[key] = plan
     outputs = [Tensor._around(value) for value in eager.run(owner, op, plan, inputs)]
     return outputs if op.count else outputs[0]

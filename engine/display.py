@@ -17,6 +17,8 @@ def describe(tensor: Tensor) -> str:
         body = _items(tensor)
     except DeadlineExceededError:
         body = "pending"
+    except TypeError:  # it stands for a value inside a trace
+        body = "traced"
     except OpError as error:
         body = f"failed with {type(error).__name__}: {error}"
     separator = "\n" if "\n" in body else " "

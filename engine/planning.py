@@ -14,7 +14,7 @@ from eagre.devices.dtypes import WEAK_TYPES, dtype_name
 from eagre.devices.errors import InvalidArgumentError, OpError
 from eagre.devices.failures import Diagnosis, Site, diagnose
 from eagre.devices.instructions import Role, Step
-from eagre.devices.names import parse_name, parse_request
+from eagre.devices.names import DEVICE_TYPES, parse_name, parse_request
 from eagre.devices.specs import UNKNOWN, Spec
 from eagre.engine.lane import Lane
 from eagre.engine.op import Op
@@ -39,7 +39,7 @@ class Plan:
     __slots__ = ("code", "issuer", "kind", "kinds", "lane", "lane_index", "moves", "step", "synchronous")
 
     step: Step
-    code: bytes
+    code: bytes  # the step, encoded by dispatch: a trace has no use for it
     lane: Lane
     lane_index: int
     kinds: list[Kind]  # of the outputs
@@ -66,13 +66,16 @@ def make_plan(
 
     plan = Plan()
     plan.kinds = [kind_of(runtime, spec, lane, deliberate, op.host_data, from_shape) for spec in outputs]
-    on_host, custom = all(kind.on_host for kind in plan.kinds) and not op.kernels, _send_kernel(runtime, op, lane)
+    on_host, custom = (
+        all(kind.on_host for kind in plan.kinds) and not (op.kernels or op.drive),
+        _send_kernel(runtime, op, lane),
+    )
     roles = tuple(Role.VALUE if isinstance(operand, Kind) else Role.IMMEDIATE for operand in operands)
     attrs = {name: value for name, value in attrs.items() if name not in late}
     plan.step = Step(
         op.name, attrs, roles, tuple(specs), outputs, lane.device, reason, site, late, refusal, on_host, custom
     )
-    plan.code, plan.lane, plan.lane_index = plan.step.encode(), lane, lane.index
+    plan.lane, plan.lane_index = lane, lane.index
     plan.moves = {
         position: position < len(operands) - len(late) and _judge_move(runtime, op, kind, lane)
         for position, kind in enumerate(operands)
@@ -88,7 +91,7 @@ def _is_shape_arithmetic(op: Op, operands: Sequence[Kind | type], outputs: tuple
     inputs = [kind for kind in operands if isinstance(kind, Kind)]
     specs = [*(kind.spec for kind in inputs), *outputs]
     return (
-        not (op.copies or op.kernels)
+        not (op.copies or op.kernels or op.drive)
         and any(kind.from_shape for kind in inputs)
         and all(kind.from_shape or kind.host_data for kind in inputs)
         and all(spec.dtype is not None and spec.dtype.kind in "iu" for spec in specs)
@@ -140,7 +143,7 @@ def _place(
     """The op's device, the reason for it, and whether it was chosen on purpose."""
     results = _dtype_names(outputs)
     dtypes = _dtype_names([kind.spec for kind in data]) if data else results
-    custom = None if op.kernels is None else frozenset(op.kernels)
+    custom = frozenset(DEVICE_TYPES if op.drive else op.kernels) if op.drive or op.kernels else None  # type: ignore[arg-type]
     soft = runtime.options.soft_device_placement
     question = Question(op.name, dtypes, soft, host_data=op.host_data, results=results, custom=custom)
     votes: Counter[str] = Counter()

@@ -36,6 +36,7 @@ class Runtime:
         self.kinds: dict[tuple[Any, ...], Any] = {}
         self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
         self.copies_from = 0  # kept copies with lower ids are made again, as they may have failed on the way
+        self.generation = 0  # grows whenever placement may have changed
         self.warned: set[str] = set()
         self._ever_listed: dict[str, DeviceInfo] = {}
         self._placements: dict[Question, Placement] = {}
@@ -64,6 +65,7 @@ class Runtime:
     def _forget_plans(self) -> None:
         # New tables, not cleared ones: a plan that another thread is making belongs to the old.
         self._placements = {}
+        self.generation += 1
         self.plans = {}
 
     def lane(self, device: str) -> Lane:

@@ -11,9 +11,8 @@ from eagre.devices.names import DeviceName, parse_request
 
 if TYPE_CHECKING:
     from eagre.engine.context import DeviceRecord
+    from eagre.engine.functions.tracing import Trace
     from eagre.engine.op import Op
-
-    Trace = Any
 
 
 class Interpreter(Protocol):

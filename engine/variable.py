@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any, Self
 
 from eagre.devices.dtypes import as_dtype
@@ -14,6 +15,7 @@ from eagre.engine.dispatch import apply
 from eagre.engine.op import Op
 from eagre.engine.ops import arguments, creation, filling, manipulation, state, ufuncs
 from eagre.engine.planning import Beside
+from eagre.engine.scope import current_trace, init_scope
 from eagre.engine.tensor import Tensor, TensorLike
 from eagre.engine.value import Kind, Value
 
@@ -25,9 +27,10 @@ class Variable(Tensor):
     variable back its last good value.
     """
 
-    __slots__ = ("_good", "_home", "_lock", "_owner")
+    __slots__ = ("_current", "_good", "_home", "_lock", "_owner")
 
-    _good: Value  # the same object as `_value` while no failure can be hiding in that
+    _current: Value | None
+    _good: Value | None  # the same object as `_current` while no failure can be hiding in that
     _home: Kind
 
     def __init__(self, value: TensorLike, dtype: Any = None) -> None:
@@ -35,7 +38,7 @@ class Variable(Tensor):
         if not first._spec.complete:
             first.wait()
         self._settle(first._value, first._spec)
-        self._value = self._good = first._value
+        self._current = self._good = first._value
 
     @classmethod
     def uninitialized(cls, shape: Sequence[int], dtype: Any = float) -> Self:
@@ -48,17 +51,21 @@ class Variable(Tensor):
 
     def _settle(self, beside: Value, spec: Spec) -> None:
         self._owner, self._home = beside.context, beside.kind.with_spec(beside.runtime, spec)
+        self._current = self._good = None
         self._lock = threading.RLock()
         self._owner._variables[id(self)] = self
 
-    def __getattr__(self, name: str) -> Any:
-        if name != "_value":
-            raise AttributeError(f"'Variable' object has no attribute {name!r}")
-        # The slot is empty until the first assignment. It keeps the failed read, so that one use is one failure.
+    @property
+    def _value(self) -> Value:  # type: ignore[override]
+        if (trace := current_trace()) is not None:
+            return trace.read(self)
+        return self._current or self._failed_read()
+
+    def _failed_read(self) -> Value:
+        """Kept until the first assignment, so that one use of an uninitialized variable is one failure."""
         with self._lock, self._owner.as_default():
-            if not hasattr(self, "_good"):
-                self._value = apply(state.READ_UNINITIALIZED, device=Beside(self._home))._value
-            return self._value
+            self._current = self._current or apply(state.READ_UNINITIALIZED, device=Beside(self._home))._value
+            return self._current
 
     @property
     def _spec(self) -> Spec:
@@ -79,15 +86,16 @@ class Variable(Tensor):
         return self._replace(new, (new,))
 
     def _replace(self, new: Tensor, sources: Sequence[Any] = ()) -> Self:
-        with self._lock:
-            new = state.conformed(new, self._spec, None, sources)
-            current, good = (self, Tensor._around(self._good)) if hasattr(self, "_good") else (new, new)
-            fresh = current._value is good._value
-            current, good = apply(
-                state.ASSIGN, current, good, new, fresh=fresh, spec=self._spec, device=Beside(self._home)
-            )
-            self._value, self._good = current._value, good._value
+        assign_together([self], [state.conformed(new, self._spec, None, sources)])
         return self
+
+    def _after(self, new: Tensor) -> list[Value]:
+        """Issues an assignment, and returns what the current and the last good value become."""
+        values = (new._value,) * 2 if self._good is None else (self._value, self._good)
+        current, good = map(Tensor._around, values)
+        fresh = values[0] is values[1]
+        outputs = apply(state.ASSIGN, current, good, new, fresh=fresh, spec=self._spec, device=Beside(self._home))
+        return [output._value for output in outputs]
 
     def assign_add(self, delta: TensorLike) -> Self:
         return self._update(ufuncs.OPS["add"], delta)
@@ -101,11 +109,7 @@ class Variable(Tensor):
 
     def _restore(self) -> None:
         with self._lock:
-            if hasattr(self, "_good"):
-                self._value = self._good
-            else:  # so that the next read fails anew, and is reported
-                with suppress(AttributeError):
-                    del self._value
+            self._current = self._good
 
     def __copy__(self) -> Variable:
         return Variable(self)
@@ -115,3 +119,20 @@ class Variable(Tensor):
 
 
 Variable.__module__ = "eagre"
+
+
+def assign_together(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+    """Assigns values that already have the variables' specs. Ctrl-C leaves all of them assigned, or none."""
+    if (trace := current_trace()) is not None:
+        for variable, value in zip(variables, values, strict=True):
+            trace.assign(variable, value)
+    elif variables:
+        with ExitStack() as locks, init_scope():  # no gradient flows through an assignment
+            for variable in sorted(variables, key=id):
+                locks.enter_context(variable._lock)
+            changes = [
+                (variable, slot, value)
+                for variable, new in zip(variables, values, strict=True)
+                for slot, value in zip(("_current", "_good"), variable._after(new), strict=True)
+            ]
+            list(itertools.starmap(setattr, changes))  # one call into C, which no signal handler interrupts

@@ -13,7 +13,6 @@ import pytest
 from helpers import assert_same, memory_meter
 
 import eagre as eg
-from eagre.engine import scope
 
 pytestmark = pytest.mark.usefixtures("either_mode")
 
@@ -235,11 +234,16 @@ def test_a_new_thread_executes_eagerly_even_while_another_traces():
             inside = eg.executing_eagerly()
         return eg.executing_eagerly(), inside, int(eg.constant(2) + 1)
 
-    with scope.entered(None, False, interpreter=object()), ThreadPoolExecutor(1) as pool:
-        assert not eg.executing_eagerly()
-        assert pool.submit(observe).result() == (True, True, 3)
+    def stepped_out():
         with eg.init_scope():
-            assert eg.executing_eagerly()
+            return eg.executing_eagerly()
+
+    @eg.function
+    def traced():
+        with ThreadPoolExecutor(1) as pool:
+            return eg.executing_eagerly(), pool.submit(observe).result(), stepped_out()
+
+    assert traced() == (False, (True, True, 3), True)
 
 
 def test_a_shape_error_names_the_function_that_issued_it_and_work_goes_on(ctx):

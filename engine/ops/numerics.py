@@ -102,7 +102,7 @@ def approximate_equal(a: TensorLike, b: TensorLike, /, tolerance: float = 1e-5) 
     return apply(APPROXIMATE_EQUAL, a, b, tolerance=float(tolerance))
 
 
-CHECK_NUMERICS = Op("check_numerics", same)
+CHECK_NUMERICS = Op("check_numerics", same, effect=True)
 
 
 def check_numerics(x: TensorLike, /, message: str = "") -> Tensor:
@@ -110,7 +110,7 @@ def check_numerics(x: TensorLike, /, message: str = "") -> Tensor:
     return apply(CHECK_NUMERICS, x, message=str(message))
 
 
-ASSERT = Op("assert", lambda *inputs, texts: Spec(bool_, ()), scalars="weak", data=1, any_rank=True)
+ASSERT = Op("assert", lambda *inputs, texts: Spec(bool_, ()), scalars="weak", data=1, any_rank=True, effect=True)
 
 
 def assert_(condition: TensorLike, /, *data: TensorLike) -> Tensor:

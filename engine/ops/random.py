@@ -4,6 +4,7 @@ import itertools
 import numbers
 import operator
 import os
+from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 from eagre.devices.dtypes import FLOAT, INTEGER, DType, as_dtype, dtype_name
@@ -14,6 +15,7 @@ from eagre.engine.op import Op
 from eagre.engine.ops import arguments, filling
 from eagre.engine.ops.arguments import Device, ShapeLike
 from eagre.engine.ops.rules import check_broadcasts_to, check_sizes, require_rank
+from eagre.engine.scope import current_trace
 from eagre.engine.tensor import Tensor, TensorLike
 
 
@@ -41,8 +43,13 @@ class Generator:
         self._seed = int.from_bytes(os.urandom(8)) if seed is None else operator.index(seed) % 2**64
         self._counter = itertools.count()
 
-    def _key(self) -> tuple[int, int]:
+    def _next_key(self) -> tuple[int, int]:
         return self._seed, next(self._counter)
+
+    def _key(self) -> Sequence[Any]:
+        """A seed and a counter. In a trace they are inputs, so that each call draws afresh."""
+        trace = current_trace()
+        return self._next_key() if trace is None else trace.draw(self._key)
 
     def _draw(self, op: Op, shape: ShapeLike, parameters: tuple[Any, Any], dtype: Any, device: Device) -> Tensor:
         default, allowed = (int, INTEGER) if op is INTEGERS else (float, FLOAT)
@@ -98,7 +105,7 @@ class Generator:
 class _GlobalGenerator(Generator):
     """Draws from the stream of the current context, which `set_global_seed` starts afresh."""
 
-    def _key(self) -> tuple[int, int]:
+    def _next_key(self) -> tuple[int, int]:
         seed, counter = context()._random
         return seed, next(counter)
 

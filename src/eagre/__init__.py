@@ -30,6 +30,10 @@ from eagre.engine.context import Context, context, init, shutdown
 from eagre.engine.control import async_clear_error, async_wait, cancel
 from eagre.engine.custom_ops import custom_op
 from eagre.engine.files import load, parse_tensor, save, serialize_tensor
+from eagre.engine.functions.by_hand import Graph, placeholder
+from eagre.engine.functions.control_flow import cond, while_loop
+from eagre.engine.functions.function import function
+from eagre.engine.functions.listing import collect_graphs
 from eagre.engine.inspection import __array_namespace_info__
 from eagre.engine.ops.creation import asarray, constant, convert_to_matching, from_dlpack, from_object_ref
 from eagre.engine.ops.data_types import can_cast, finfo, iinfo, isdtype, result_type
@@ -202,6 +206,7 @@ else:
 
 __all__ = [
     "Context",
+    "Graph",
     "Tensor",
     "TensorShape",
     "TensorSpec",
@@ -247,9 +252,11 @@ __all__ = [
     "ceil",
     "check_numerics",
     "clip",
+    "collect_graphs",
     "complex64",
     "complex128",
     "concat",
+    "cond",
     "conj",
     "constant",
     "context",
@@ -289,6 +296,7 @@ __all__ = [
     "from_object_ref",
     "full",
     "full_like",
+    "function",
     "get",
     "greater",
     "greater_equal",
@@ -347,6 +355,7 @@ __all__ = [
     "parse_tensor",
     "permute_dims",
     "pi",
+    "placeholder",
     "positive",
     "pow",
     "prod",
@@ -406,6 +415,7 @@ __all__ = [
     "variant",
     "vecdot",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -1,0 +1,147 @@
+"""`cond` and `while_loop`: plain Python when eager, and one op with graphs of its own when traced."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eagre.devices.calls import next_counter, truth
+from eagre.devices.programs import COND, WHILE
+from eagre.devices.specs import Spec
+from eagre.engine.context import context
+from eagre.engine.dispatch import apply
+from eagre.engine.functions import executable, passes
+from eagre.engine.functions.graph import Dataflow
+from eagre.engine.functions.tracing import Trace
+from eagre.engine.op import Op
+from eagre.engine.ops import creation, filling
+from eagre.engine.scope import current_trace
+from eagre.engine.tensor import Tensor, TensorLike
+from eagre.engine.variable import Variable, assign_together
+
+
+def _holds(predicate: TensorLike) -> bool:
+    return truth(predicate.numpy()) if isinstance(predicate, Tensor) else bool(predicate)
+
+
+def _drive_cond(predicate: Tensor, *inputs: Any, if_true: Dataflow, if_false: Dataflow, **attrs: Any) -> list[Tensor]:
+    return executable.run(context(), if_true if _holds(predicate) else if_false, inputs, wait=True)
+
+
+def _drive_while(
+    *inputs: Any, test: Dataflow, body: Dataflow, count: int, counters: tuple[int, ...], **attrs: Any
+) -> list[Tensor]:
+    values = list(inputs)
+    while _holds(executable.run(context(), test, values, wait=True)[0]):
+        values[:count] = executable.run(context(), body, values, wait=True)
+        for position in counters:
+            values[position] = next_counter(values[position])
+    return values[:count]
+
+
+def _control_op(name: str, drive: Callable[..., list[Tensor]]) -> Op:
+    def rule(*inputs: Spec, specs: tuple[Spec, ...], **attrs: Any) -> list[Spec]:
+        return list(specs)
+
+    return Op(name, rule, scalars="immediate", count=lambda attrs: len(attrs["specs"]), any_rank=True, drive=drive)
+
+
+COND_OP = _control_op(COND, _drive_cond)
+WHILE_OP = _control_op(WHILE, _drive_while)
+
+
+def _flatten(tree: Any) -> tuple[list[Tensor], Any]:
+    import optree
+
+    leaves, structure = optree.tree_flatten(tree)
+    return [creation.asarray(leaf, copy=True) for leaf in leaves], structure
+
+
+def _merged(a: Spec, b: Spec, problem: str) -> Spec:
+    """What is known of a value that may be either."""
+    if not a.admits(b):
+        raise TypeError(f"{problem}: {a} and {b}")
+    dtype = None if a.dtype is None or b.dtype is None else a.dtype
+    if a.shape is None or b.shape is None:
+        return Spec(dtype, None)
+    return Spec(dtype, tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)))
+
+
+def _extend(flow: Dataflow, trace: Trace, variables: Sequence[Variable], assigned: dict[int, Any]) -> Dataflow:
+    """Adds the variables' last values to a section's outputs."""
+    refs = [assigned[id(v)] if id(v) in assigned else trace.ref(trace.first_value(v)) for v in variables]
+    return Dataflow(flow.name, flow.inputs, flow.nodes, [*flow.outputs, *refs], bool(variables))
+
+
+def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`if_true()` if `pred` holds, else `if_false()`. When traced, the device decides, and runs one branch."""
+    outer = current_trace()
+    if outer is None or not isinstance(pred, Tensor):
+        return if_true() if _holds(pred) else if_false()
+    trace = Trace("a branch of cond", outer.context, nested=True)
+    sections = []
+    variables: dict[int, Variable] = {}
+    for branch in (if_true, if_false):
+        with trace.recording():
+            results, structure = _flatten(branch())
+            results = results or [filling.full((), True)]  # an op needs an output
+            assigned = {key: trace.ref(value) for key, (_, value) in trace.assigned.items()}
+            sections.append((trace.dataflow(results), assigned, [x._spec for x in results], structure))
+            variables |= {key: variable for key, (variable, _) in trace.assigned.items()}
+    (*_, specs_a, structure), (*_, specs_b, other) = sections
+    if structure != other:
+        raise TypeError(f"cond's branches must return the same structure: {structure} and {other}")
+    problem = "cond's branches must return the same dtypes and shapes"
+    specs = [_merged(a, b, problem) for a, b in zip(specs_a, specs_b, strict=True)]
+    changed = list(variables.values())
+    flows = [_extend(flow, trace, changed, assigned) for flow, assigned, *_ in sections]
+    trace.seal(*flows)
+    true_flow, false_flow = map(passes.optimized, flows)
+    specs += [variable._spec for variable in changed]
+    outputs = apply(COND_OP, pred, *trace.supplied(), if_true=true_flow, if_false=false_flow, specs=tuple(specs))
+    assign_together(changed, outputs[len(outputs) - len(changed) :])
+    return structure.unflatten(outputs[: structure.num_leaves])
+
+
+def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], state: Any) -> Any:
+    """Repeats `state = body(state)` while `cond(state)` holds. When traced, the whole loop runs on the device.
+
+    The state is a tensor, or nested lists, tuples and dicts of them, whose dtypes and shapes must not change.
+    """
+    start, structure = _flatten(state)
+    outer = current_trace()
+    if outer is None:
+        state = structure.unflatten(start)
+        while _holds(cond(state)):
+            state = body(state)
+        return state
+    start = start or [filling.full((), True)]  # an op needs an output
+    trace = Trace("a while_loop", outer.context, nested=True)
+    parameters = [trace.parameter(x._value.kind) for x in start]
+
+    def traced_state() -> Any:  # new handles, which the code may rebind
+        return structure.unflatten(Tensor._around(x._value) for x in parameters[: structure.num_leaves])
+
+    with trace.recording():
+        test = trace.dataflow([creation.asarray(cond(traced_state()))])
+        if trace.assigned:
+            raise TypeError("while_loop's condition cannot assign to a variable; do that in its body")
+    with trace.recording():
+        results, returned = _flatten(body(traced_state()))
+        if returned != structure and (structure.num_leaves or results):
+            raise TypeError(f"while_loop's body must return the structure of its state: {structure}, not {returned}")
+        for before, after in zip(start, results, strict=False):
+            _merged(before._spec, after._spec, "while_loop's body must keep the dtypes and shapes of its state")
+        changed = [variable for variable, _ in trace.assigned.values()]
+        assigned = {key: trace.ref(value) for key, (_, value) in trace.assigned.items()}
+        step = _extend(trace.dataflow(results or parameters), trace, changed, assigned)
+    # Variables that the body assigns are state too, so their inputs come right after the parameters.
+    carried = {id(v): (trace.first_value(v), trace.slots[id(v)])[1] for v in changed}
+    trace.slots = {**carried, **trace.slots}  # type: ignore[dict-item]
+    trace.seal(test, step)
+    ends = list(itertools.accumulate((len(slot.values) for slot in trace.slots.values()), initial=len(start)))[1:]
+    counters = tuple(end - 1 for end, slot in zip(ends, trace.slots.values(), strict=True) if len(slot.values) == 2)
+    specs = tuple(x._spec for x in (*start, *changed))
+    graphs = {"test": passes.optimized(test), "body": passes.optimized(step)}
+    outputs = apply(WHILE_OP, *start, *trace.supplied(), **graphs, count=len(specs), counters=counters, specs=specs)
+    assign_together(changed, outputs[len(start) :])
+    return structure.unflatten(outputs[: structure.num_leaves])

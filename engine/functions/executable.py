@@ -1,0 +1,132 @@
+"""Calls a graph: as programs on devices or, under a trace or a gradient, op by op."""
+
+import importlib.util
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from eagre.devices import library
+from eagre.devices.calls import Loaded
+from eagre.devices.programs import CALL, Program
+from eagre.devices.specs import Spec
+from eagre.engine.context import Context
+from eagre.engine.dispatch import apply
+from eagre.engine.functions import listing
+from eagre.engine.functions.graph import Dataflow, Node, Ref, issue, replay
+from eagre.engine.functions.lowering import Placement, Segment
+from eagre.engine.functions.tracing import host_kind
+from eagre.engine.op import Op
+from eagre.engine.planning import Beside
+from eagre.engine.scope import current_scope
+from eagre.engine.tensor import Tensor
+from eagre.engine.value import Kind
+
+_MAX_PLACEMENTS = 16
+
+
+class Executable:
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        flow = placement.flow
+        self.stages = placement.stages(tokens=False)
+        last = self.stages[-1] if self.stages else None
+        # One program runs whole or fails whole. Any more need tokens to keep their effects in order.
+        alone = len(self.stages) == 1 and isinstance(last, Segment) and set(flow.outputs) == set(last.outputs) != set()
+        self._ordered = (flow.has_effects or flow.assigns) and not alone
+        if self._ordered:
+            self.stages = placement.stages(tokens=True)
+            self.stages += self._gates()
+        if flow.jit_compile:
+            self.stages = [_compiled(stage) if isinstance(stage, Segment) else stage for stage in self.stages]
+        self._ops = [_call_op(stage.program) if isinstance(stage, Segment) else None for stage in self.stages]
+
+    def _gates(self) -> list[Segment]:
+        """Empty programs through which the outputs pass last, so that any failed effect fails them."""
+        by_lane: dict[Any, list[int]] = {}
+        for ref in dict.fromkeys(self.placement.flow.outputs):
+            by_lane.setdefault(self.placement.kinds[ref].lane, []).append(ref)
+        return [
+            self.placement.segment([], ids, ids, self.placement.kinds[ids[0]], token=True) for ids in by_lane.values()
+        ]
+
+    def __call__(self, inputs: Sequence[Any], *, wait: bool) -> list[Tensor]:
+        flow = self.placement.flow
+        values: dict[int, Any] = self.placement.constants | dict(zip(flow.inputs, inputs, strict=True))
+        token: Any = True
+        for stage, op in zip(self.stages, self._ops, strict=True):
+            if isinstance(stage, Node):
+                if isinstance(token, Tensor):
+                    token.wait()
+                outputs = issue(stage, [values[x] if type(x) is Ref else x for x in stage.operands])
+            else:
+                assert op is not None
+                operands = [values[id] for id in stage.inputs]
+                if self._ordered:
+                    elsewhere = isinstance(token, Tensor) and token._value.kind.lane is not stage.beside.lane
+                    operands.append(token.to_device(stage.beside.lane.device) if elsewhere else token)
+                outputs = apply(op, *operands, device=Beside(stage.beside))
+                token = outputs.pop() if self._ordered else outputs[0]
+            values.update(zip(stage.outputs, outputs, strict=True))
+        if wait and flow.has_effects and isinstance(token, Tensor):
+            token.wait()
+        return [Tensor._around(values[ref]._value) for ref in flow.outputs]
+
+
+def _call_op(program: Program) -> Op:
+    specs = dict(enumerate(program.inputs))
+    for instruction in program.instructions:
+        specs.update(zip(instruction.output_ids, instruction.step.outputs, strict=True))
+    outputs = [specs[id] for id in program.outputs]
+    packed = library.pack(Loaded(program), f"the function {program.name}")
+
+    def rule(*inputs: Spec) -> list[Spec]:
+        return outputs
+
+    kernels = {"CPU": packed, "GPU": packed}
+    return Op(CALL, rule, scalars="immediate", count=lambda attrs: len(outputs), any_rank=True, kernels=kernels)
+
+
+def _compiled(segment: Segment) -> Segment:
+    from eagre.devices.compiler import fuse
+
+    if not segment.beside.lane.is_gpu:
+        _warn_without_numba()
+    return segment._replace(program=fuse(segment.program))
+
+
+@cache
+def _warn_without_numba() -> None:
+    if importlib.util.find_spec("numba") is None:
+        warnings.warn("jit_compile=True compiles nothing for a CPU without Numba: install eagre[jit]", stacklevel=2)
+
+
+def executable_for(context: Context, flow: Dataflow, inputs: Sequence[Any]) -> Executable:
+    """`inputs` are tensors, kinds, or the integers of random keys."""
+    runtime, scope = context._runtime, current_scope.get().device
+    kinds = tuple(x._value.kind if isinstance(x, Tensor) else x if isinstance(x, Kind) else None for x in inputs)
+    key = scope, *((kind.lane, kind.deliberate, kind.host_data, kind.from_shape) if kind else None for kind in kinds)
+    # New settings may place it elsewhere, and after a failure its folded constants may be among the lost.
+    stamp = runtime.generation, runtime.copies_from
+    found: tuple[Any, Executable] | None = flow.lowered.get(key)
+    if found is None or found[0][0] != stamp[0] or (found[0] != stamp and found[1].placement.constants):
+        if len(flow.lowered) >= _MAX_PLACEMENTS:
+            flow.lowered.clear()
+        placed = [
+            Kind(spec, kind.lane, kind.deliberate, kind.host_data, kind.from_shape)
+            if kind
+            else host_kind(context, spec)
+            for kind, spec in zip(kinds, flow.inputs.values(), strict=True)
+        ]
+        found = flow.lowered[key] = stamp, Executable(Placement(context, flow, placed, scope))
+    return found[1]
+
+
+def run(context: Context, flow: Dataflow, inputs: Sequence[Any], *, wait: bool = False) -> list[Tensor]:
+    """The graph's outputs. With `wait`, a failed effect raises here, before anything later is issued."""
+    with context.as_default():
+        if current_scope.get().interpreter is not None:
+            return [Tensor._around(output._value) for output in replay(flow, inputs)]
+        executable = executable_for(context, flow, inputs)
+        listing.note_call(executable.placement)
+        return executable(inputs, wait=wait)
