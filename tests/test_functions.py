@@ -190,6 +190,7 @@ def test_a_function_spans_devices_and_frees_what_it_used(ctx):
         with eg.device("CPU:0"):
             return y + x, x, y[1:]
 
+    gc.collect()
     x = eg.linspace(0, 1, 100_000)
     before = ctx.get_memory_info("CPU:0")["current"]
     total, same, rest = relay(x)
