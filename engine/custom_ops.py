@@ -9,6 +9,8 @@ from eagre.devices.dtypes import as_dtype
 from eagre.devices.names import DEVICE_TYPES
 from eagre.devices.specs import UNKNOWN, Spec
 from eagre.engine.dispatch import apply
+from eagre.engine.gradients.custom import custom_rule
+from eagre.engine.gradients.registry import rules
 from eagre.engine.op import Op, custom_ops
 from eagre.engine.ops import creation
 from eagre.engine.options import check_count
@@ -29,6 +31,7 @@ class CustomOp:
         self.pure = pure
         self._infer, self._outputs = infer, outputs
         self._kernels: dict[str, Function] = {}
+        self._gradient: Function | None = None
         self.register_kernel("CPU", kernel)
 
     def register_kernel(self, device_type: str, kernel: Function) -> None:
@@ -39,12 +42,30 @@ class CustomOp:
         self.__dict__.pop("_op", None)
         custom_ops[self.name] = frozenset(self._kernels)
 
+    def register_gradient(self, gradient: Function) -> Function:
+        """Gives the op a rule, `gradient(g, *inputs, **attributes)`, written in eagre's ops. It can decorate.
+
+        `g` is the gradient of the output, or a tuple for several. The rule returns a gradient or `None` for each input.
+        """
+        if not callable(gradient):
+            raise TypeError(f"register_gradient takes a function, not {gradient!r}")
+        self._gradient = gradient
+        if "_op" in self.__dict__:
+            self._differentiable(self._op)
+        return gradient
+
+    def _differentiable(self, op: Op) -> Op:
+        if self._gradient is not None:
+            rules[op] = functools.partial(custom_rule, self._gradient)
+        return op
+
     @functools.cached_property
     def _op(self) -> Op:
         """Made at the first call, when all that the kernels refer to exists; their closures are copied then."""
         packed = {where: library.pack(kernel, f"the op {self.name}") for where, kernel in self._kernels.items()}
         rule = functools.partial(_rule, self._infer)
-        return Op(self.name, rule, count=lambda attrs: attrs["count"], kernels=packed, effect=not self.pure)
+        op = Op(self.name, rule, count=lambda attrs: attrs["count"], kernels=packed, effect=not self.pure)
+        return self._differentiable(op)
 
     def __call__(self, *inputs: TensorLike, **attributes: Any) -> Any:
         import cloudpickle

@@ -1,5 +1,6 @@
 """Functions over nested lists, tuples and dicts of tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 from eagre.engine import reading
@@ -17,3 +18,10 @@ def get(tree: Any, timeout: float | None = None) -> Any:
     for position, array in zip(positions, arrays, strict=True):
         leaves[position] = reading.owned_copy(array)
     return optree.tree_unflatten(structure, leaves)
+
+
+def tree_map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """The same structure with `f` applied to each leaf, and to the matching leaves of `others`."""
+    import optree
+
+    return optree.tree_map(f, tree, *others)

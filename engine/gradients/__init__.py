@@ -1,0 +1,12 @@
+"""Reverse-mode differentiation. Importing the package registers the rules of eagre's own ops."""
+
+from eagre.engine.gradients import (  # noqa: F401
+    elementwise,
+    fourier,
+    indexing,
+    linear_algebra,
+    manipulation,
+    nn,
+    reductions,
+    solvers,
+)

@@ -1,0 +1,42 @@
+"""Rules of activations, and of random draws, which vary smoothly with their parameters."""
+
+import math
+from typing import Any
+
+import eagre as eg
+from eagre.engine.gradients.registry import constant, define
+from eagre.engine.gradients.shapes import unreduced
+from eagre.engine.ops import nn, random
+from eagre.engine.tensor import Tensor
+
+constant(nn.ONE_HOT, random.INTEGERS)
+
+
+def _gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    x = eg.clip(x, -40, 40)  # the slope is already 0 or 1 there, and infinity would make it NaN
+    return g * (0.5 + 0.5 * eg.erf(x * math.sqrt(0.5)) + x * eg.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+
+
+define(nn.GELU, _gelu)
+define(nn.ERF, lambda g, y, x: g * (eg.exp(-x * x) * (2 / math.sqrt(math.pi))))
+define(nn.SIGMOID, lambda g, y, x: g * (y * (1 - y)))
+define(nn.SOFTMAX, lambda g, y, x, axis: y * (g - eg.sum(g * y, axis=axis, keepdims=True)))
+define(nn.LOG_SOFTMAX, lambda g, y, x, axis: g - eg.exp(y) * eg.sum(g, axis=axis, keepdims=True))
+define(nn.LOGSUMEXP, lambda g, y, x, axis, keepdims: unreduced(g, axis, keepdims) * eg.nn.softmax(x, axis))
+
+
+def _share(y: Tensor, low: Any, high: Any) -> Tensor:
+    """How far a uniform draw lies from `low` to `high`."""
+    return (y - low) / (high - low)
+
+
+define(
+    random.UNIFORM,
+    lambda g, y, low, high, *key, **attrs: g * (1 - _share(y, low, high)),
+    lambda g, y, low, high, *key, **attrs: g * _share(y, low, high),
+)
+define(
+    random.NORMAL,
+    lambda g, y, mean, stddev, *key, **attrs: g,
+    lambda g, y, mean, stddev, *key, **attrs: g * ((y - mean) / stddev),
+)

@@ -1,0 +1,146 @@
+"""The tape, which records the ops that depend on some tensors, and the walk back along it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from eagre.devices.dtypes import INEXACT, dtype_name
+from eagre.devices.names import DeviceName
+from eagre.devices.specs import Spec
+from eagre.engine import dispatch
+from eagre.engine.gradients.registry import Call, Cotangents, constant_ops, rule_of
+from eagre.engine.gradients.shapes import is_complex, known_shape, summed_to
+from eagre.engine.op import Op
+from eagre.engine.ops import manipulation, numerics, state, ufuncs
+from eagre.engine.planning import Beside, Late
+from eagre.engine.scope import Interpreter, current_scope, entered
+from eagre.engine.tensor import Tensor
+from eagre.engine.value import Value
+
+
+class Entry(NamedTuple):
+    """An op on the tape. It holds values, since the handles that the caller sees can be rebound."""
+
+    op: Op
+    operands: list[Any]
+    outputs: list[Value]
+    attrs: dict[str, Any]
+    device: DeviceName | None  # of the scope, in which its rule runs too
+
+
+class Tape:
+    """An interpreter that passes each op outward, and records it if an input depends on a watched tensor."""
+
+    def __init__(self, parent: Interpreter | None) -> None:
+        self.parent = parent
+        self._entries: list[Entry] = []
+        self._varying: set[Value] = set()
+
+    @property
+    def trace(self) -> Any:
+        return None if self.parent is None else self.parent.trace
+
+    def watch(self, x: Tensor) -> Value:
+        """A value equal to `x` that depends on it for outer tapes only, so that other uses of `x` stay constants."""
+        kind = x._value.kind
+        unplaced = kind.host_data and not kind.deliberate  # it goes where the ops on it would take it
+        value: Value = dispatch.apply(manipulation.IDENTITY, x, device=None if unplaced else Beside(kind))._value
+        self._vary([value])
+        return value
+
+    def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+        scope = current_scope.get()
+        values = [x._value if isinstance(x, Tensor) else x for x in operands]
+        with entered(scope.device, scope.synchronous, self.parent):
+            result = dispatch.apply(op, *operands, **attrs)
+        if op not in constant_ops and any(map(self._varies, values)):
+            outputs = [y._value for y in ([result] if isinstance(result, Tensor) else result)]
+            if self._vary(outputs):
+                self._entries.append(Entry(op, values, outputs, attrs, scope.device))
+        return result
+
+    def _varies(self, operand: Any) -> bool:
+        return isinstance(operand, Value) and operand in self._varying
+
+    def _vary(self, values: list[Value]) -> bool:
+        """Marks those that may be floating, and says whether there are any."""
+        floating = [y for y in values if (dtype := y.kind.spec.dtype) is None or dtype_name(dtype) in INEXACT]
+        self._varying.update(floating)
+        return bool(floating)
+
+    def walk(self, outputs: Sequence[Value], seeds: Cotangents, sources: Sequence[Value]) -> list[Tensor | None]:
+        """The cotangents of watched values, given those of some outputs. Each op is let go once it is passed."""
+        totals: dict[Value, Value] = {}
+        for output, seed in zip(outputs, seeds, strict=True):
+            if seed is not None and self._varies(output):
+                _accumulate(totals, output, seed, False)
+        while self._entries:
+            self._step_back(self._entries.pop(), totals)
+        self._varying.clear()
+        return [_handle(totals.get(source)) for source in sources]
+
+    def _step_back(self, entry: Entry, totals: dict[Value, Value]) -> None:
+        cotangents = [_handle(totals.pop(output, None)) for output in entry.outputs]
+        if any(g is not None for g in cotangents):
+            scope = current_scope.get()
+            with entered(entry.device, scope.synchronous, scope.interpreter), entry.outputs[0].context.as_default():
+                call = self._call(entry)
+                arrays = sum(isinstance(x, Value) and x.kind.spec.shape != () for x in entry.operands)
+                results = rule_of(entry.op)(call, cotangents)
+                for operand, needed, g in zip(entry.operands, call.needed, results, strict=False):
+                    if needed and g is not None:
+                        _accumulate(totals, operand, g, arrays > 1)
+        self._varying.difference_update(y for y in entry.outputs if y not in totals)
+
+    def _call(self, entry: Entry) -> Call:
+        inputs = list(map(_handle, entry.operands))
+        attrs = {name: value for name, value in entry.attrs.items() if name != "device"}
+        for name in reversed([name for name, value in attrs.items() if type(value) is Late]):
+            attrs[name] = inputs.pop()
+            if name != "shape":  # such as an axis: it hid the output's rank, so the walk has waited already
+                given = attrs[name].tolist()
+                attrs[name] = tuple(given) if isinstance(given, list) else given
+        needed = [isinstance(x, Tensor) and self._varies(x._value) and dtype_name(x.dtype) in INEXACT for x in inputs]
+        return Call(entry.op, inputs, list(map(_handle, entry.outputs)), attrs, needed)
+
+
+def _handle(operand: Any) -> Any:
+    return Tensor._around(operand) if isinstance(operand, Value) else operand
+
+
+def _accumulate(totals: dict[Value, Value], target: Value, g: Tensor, among_arrays: bool) -> None:
+    """Adds a cotangent to the target's total, in the target's shape and dtype and on its device."""
+    x = Tensor._around(target)
+    if not (g._spec.complete and x._spec.complete and g._spec == x._spec):
+        g = summed_to(g, x, among_arrays)
+        g = numerics.astype(numerics.real(g) if is_complex(g) and not is_complex(x) else g, x.dtype, copy=False)
+        if known_shape(g) != known_shape(x):  # a size that is known of one alone
+            g = state.conformed(g, Spec(x.dtype, known_shape(x)), x, ())
+    here, there = g._value.kind, target.kind
+    if here.lane is not there.lane and (here.deliberate or there.deliberate):
+        g = dispatch.apply(manipulation.IDENTITY, g, device=Beside(there))
+    if target in totals:
+        g = dispatch.apply(ufuncs.OPS["add"], _handle(totals[target]), g, device=Beside(g._value.kind))
+    totals[target] = g._value
+
+
+def vjp(
+    f: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor]
+) -> tuple[list[Tensor], Callable[[Cotangents], list[Tensor | None]]]:
+    """The outputs of `f(*tensors)`, and a function from their cotangents to those of the tensors.
+
+    `None` stands for zero, both ways. The function uses up the tape, so it can be called once.
+    """
+    scope = current_scope.get()
+    tape = Tape(scope.interpreter)
+    sources = [tape.watch(x) for x in tensors]
+    with entered(scope.device, scope.synchronous, tape):
+        outputs = [y._value for y in f(*map(_handle, sources))]
+    unused = [(outputs, sources)]
+
+    def pullback(cotangents: Cotangents) -> list[Tensor | None]:
+        if not unused:
+            raise RuntimeError("a pullback can be called only once")
+        ends, starts = unused.pop()
+        return tape.walk(ends, cotangents, starts)
+
+    return list(map(_handle, outputs)), pullback
