@@ -371,6 +371,7 @@ def _(draw):
     yield Call(250, 256, dtype="uint8")
     yield Call(2**62, 2**62 + 3, dtype="int64")
     yield Call(4, dtype="float64")
+    yield Call(4, dtype="complex128")
 
 
 @row("linspace", lambda *args, dtype="float32", **options: np.linspace(*args, dtype=dtype, **options))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import NUMBER, REAL, WITH_VARIANTS, DType
+from eagre.devices.dtypes import NUMBER, WITH_VARIANTS, DType
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 
@@ -32,7 +32,7 @@ def full_like(xp: Module, like: Array, value: Any, *, dtype: DType | None) -> Ar
     return full(xp, value, shape=like.shape, dtype=like.dtype if dtype is None else dtype)
 
 
-@kernel(REAL)
+@kernel(NUMBER)
 def arange(xp: Module, start: float, step: float, *, count: int, dtype: DType) -> Array:
     if dtype.kind in "iu" and isinstance(start + step, int):
         # Unsigned arithmetic wraps, which is exact for every integer dtype.
