@@ -120,6 +120,19 @@ def _median(a: Tensor, axis: int | None = None) -> Tensor:
     return eg.where(eg.isnan(ordered[..., -1:]).any(-1), math.nan, middle)  # NaN sorts last
 
 
+def _cov(m: TensorLike, y: TensorLike = None, rowvar: bool = True, *, ddof: int = 1) -> Tensor:
+    parts = [eg.asarray(_wide(x)) for x in (m, y) if x is not None]
+    rows = eg.concat([x.T if x.ndim > 1 and not rowvar else _at_least(2, x) for x in parts])
+    centred = rows - rows.mean(1, keepdims=True)
+    return (centred @ centred.T.conj() / (rows.shape[1] - ddof)).squeeze()
+
+
+def _corrcoef(x: TensorLike, y: TensorLike = None, rowvar: bool = True) -> Tensor:
+    covariance = _cov(x, y, rowvar)
+    spread = eg.sqrt(_at_least(2, covariance).diagonal().real)
+    return (covariance / spread / spread[:, None]).squeeze()
+
+
 def _where(condition: TensorLike, *choices: TensorLike) -> Tensor | tuple[Tensor, ...]:
     return eg.where(condition, *choices) if choices else eg.nonzero(condition)
 
@@ -249,6 +262,8 @@ FUNCTIONS: Table = {
     np.amin: ArrayMethods.min,
     np.argwhere: lambda a: eg.stack(eg.nonzero(a), axis=1),
     np.average: _average,
+    np.corrcoef: _corrcoef,
+    np.cov: _cov,
     np.count_nonzero: lambda a, axis=None, *, keepdims=False: eg.count_nonzero(a, axis=axis, keepdims=keepdims),
     np.diff: lambda a, n=1, axis=-1, **ends: eg.diff(a, n=n, axis=axis, **ends),
     np.flatnonzero: lambda a: eg.nonzero(a.ravel())[0],

@@ -52,6 +52,7 @@ EXPRESSIONS = """
     np.unique(i, return_counts=True); np.unique_counts(i); np.unique_inverse(i); np.sort(np.unique_values(i))
     np.unique(holes * 0); np.unique(holes * 0, True, True, True); np.unique(v[:0], return_inverse=True)
     np.sum(i, dtype=float); np.astype(i, complex); np.append(v, [v[0]]); np.array_equal(v, list(v))
+    np.cov(r); np.cov(v, ddof=0); np.cov(r.T, v, False); np.corrcoef(v, [0.1, 5, 2]); np.corrcoef(v)
     np.cross(r, v); np.diag(m, 1); np.diag(v); np.diag(v, -2); np.diagonal(cube, 1); np.trace(cube); np.inner(r, m)
     np.einsum("ij,j->i", r, v, optimize=True); np.tensordot(cube, m); np.vdot(z[:2], z[:2]); np.vecdot(r, v)
     np.linalg.cholesky(m); np.linalg.cross(r, v); np.linalg.det(m); np.linalg.diagonal(cube); np.linalg.inv(m)
