@@ -96,3 +96,8 @@ def _stack(call: Call, cotangents: list[Tensor]) -> Cotangents:
 def _cut(call: Call, cotangents: Cotangents) -> Cotangents:
     join = eg.stack if call.op is joining.UNSTACK else eg.concat
     return [join(list(map(or_zeros, cotangents, call.outputs)), axis=call.attrs["axis"])]
+
+
+@rule(ops.BROADCAST_ARRAYS)
+def _broadcast_arrays(call: Call, cotangents: Cotangents) -> Cotangents:
+    return cotangents
