@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from run import gelu
 from timing import Result, medians
 
 import eagre as eg
@@ -26,15 +27,34 @@ def main() -> None:
 
     count = 20_000
 
-    def chain(one: Any) -> None:
+    def summed(one: Any) -> Any:
         total = one
         for _ in range(count):
             total = total + one
-        assert total[0].item() == count + 1
+        return total
+
+    def chain(one: Any) -> None:
+        assert summed(one)[0].item() == count + 1
 
     ones = eg.ones(16, device="GPU:0"), cupy.ones(16, "float32")
     ours, theirs = medians(*(lambda one=one: chain(one) for one in ones), rounds=11, per=count)
     print(Result("20,000 chained adds of 16 floats, per op", ours, "CuPy", theirs, 1.15))
+    traced = eg.function(summed, jit_compile=True)
+    assert traced(ones[0])[0].item() == count + 1
+    (ours,) = medians(lambda: traced(ones[0]).wait(), rounds=11, per=count)
+    print(Result("the same, traced", ours, "CuPy", theirs, 0.3))
+
+    x, direct = eg.linspace(-5, 5, 1 << 28, device="GPU:0"), cupy.zeros(1 << 28, "float32")
+    compiled = eg.function(lambda x: gelu(eg, x, None), jit_compile=True)
+    np.testing.assert_allclose(compiled(x)[::4096].numpy(), gelu(np, x[::4096].numpy(), None), atol=1e-5)
+    # Ten calls for each wait, so that the round trip does not count as bandwidth.
+    ours, theirs = medians(
+        lambda: [compiled(x) for _ in range(10)][-1].wait(),
+        lambda: finished([direct.copy() for _ in range(10)]),
+        rounds=11,
+        per=10,
+    )
+    print(Result("gelu on 1 GB, compiled", ours, "a copy on the card", theirs, 1.25))
 
 
 if __name__ == "__main__":

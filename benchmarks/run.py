@@ -6,10 +6,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
-from timing import Result, medians
+from timing import Result, medians, seconds
 
 import eagre as eg
 
@@ -87,6 +88,84 @@ def large_ops() -> Iterator[Result]:
         np.testing.assert_array_equal(formula(eg, *tensors).numpy(), formula(np, *hosts))
         ours, numpy = medians(lambda f=formula: f(eg, *tensors).wait(), lambda f=formula: f(np, *hosts), rounds=15)
         yield Result(f"{formula.__name__} on 64 MB, op by op", ours, "NumPy", numpy, 0.4)
+
+
+def compiled() -> Iterator[Result]:
+    import jax
+
+    hosts = np.random.default_rng(0).standard_normal((2, 16 << 20), np.float32)
+    tensors, arrays = [eg.asarray(host) * 1 for host in hosts], list(map(jax.numpy.asarray, hosts))
+    for formula in (gelu, polynomial):
+        ours, theirs = eg.function(partial(formula, eg), jit_compile=True), jax.jit(partial(formula, jax.numpy))
+        calls = lambda f=ours: f(*tensors).wait(), lambda f=theirs: f(*arrays).block_until_ready()
+        first = [seconds(call) for call in calls]
+        np.testing.assert_allclose(ours(*tensors).numpy(), formula(np, *hosts), rtol=1e-5, atol=1e-5)
+        mine, peer = medians(*calls, rounds=21, rest=0.05)
+        yield Result(f"{formula.__name__} on 64 MB, compiled", mine, "jax.jit", peer, 0.6)
+        yield Result("  its first call", first[0], "jax.jit", first[1], None)
+
+
+def training() -> Iterator[Result]:
+    """A step of SGD on a 784-256-10 MLP with a batch of 128."""
+    import jax
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    shapes = (784, 256), (256,), (256, 10), (10,)
+    start = [0.05 * rng.standard_normal(shape, np.float32) for shape in shapes]
+    batch = rng.standard_normal((128, 784), np.float32), np.eye(10, dtype=np.float32)[rng.integers(10, size=128)]
+
+    def loss(nn: Any, total: Any, weights: Any, x: Any, y: Any) -> Any:
+        w1, b1, w2, b2 = weights
+        return total(y * nn.log_softmax(nn.relu(x @ w1 + b1) @ w2 + b2)) * (-1 / 128)
+
+    def tf_grad(weights: Any, x: Any, y: Any) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            value = loss(tf.nn, tf.reduce_sum, weights, x, y)
+        return tape.gradient(value, weights)
+
+    def stepper(grad: Any) -> Any:
+        return lambda weights, x, y: [w - 0.1 * g for w, g in zip(weights, grad(weights, x, y), strict=True)]
+
+    def trainer(step: Any, convert: Any) -> Any:
+        first, data = list(map(convert, start)), list(map(convert, batch))
+
+        def train() -> Any:
+            weights = first
+            for _ in range(200):
+                weights = step(weights, *data)
+            return np.asarray(weights[-1])
+
+        return train
+
+    step = stepper(eg.grad(partial(loss, eg.nn, eg.sum)))
+    runs = [
+        trainer(step, eg.asarray),
+        trainer(stepper(tf_grad), tf.constant),
+        trainer(eg.function(step), eg.asarray),
+        trainer(jax.jit(stepper(jax.grad(partial(loss, jax.nn, jax.numpy.sum)))), jax.numpy.asarray),
+    ]
+    for run in runs[1:]:
+        np.testing.assert_allclose(run(), runs[0](), atol=1e-3)
+    eager, tensorflow, traced, jitted = medians(*runs, rounds=7, per=200, rest=0.3)
+    yield Result("SGD step of an MLP, op by op", eager, "TensorFlow eager", tensorflow, 0.35)
+    yield Result("SGD step of an MLP, traced", traced, "jax.jit", jitted, 1.0)
+
+
+def tracing() -> Iterator[Result]:
+    def chain(count: int, x: Any) -> Any:
+        for number in range(count):
+            x = x + number % 2
+        return x
+
+    x = eg.zeros(16)
+
+    def first_call(count: int) -> None:
+        assert eg.function(partial(chain, count))(x).numpy()[0] == count // 2
+
+    long, short = medians(partial(first_call, 20_000), partial(first_call, 2000), rounds=3)
+    yield Result("first call of a 20,000-op function", long, "a 2,000-op one", short, 12)
 
 
 def transfer() -> Iterator[Result]:
@@ -214,6 +293,9 @@ BENCHMARKS = {
         round_trip,
         matmul,
         large_ops,
+        compiled,
+        training,
+        tracing,
         conjugate_gradients,
         transfer,
         placement,

@@ -26,6 +26,12 @@ class Result(NamedTuple):
         return f"{amount * 1e3:.3g} ms" if amount >= 1e-3 else f"{amount * 1e6:.3g} us"
 
 
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    result = work()  # noqa: F841  (freeing it is not part of the work)
+    return time.perf_counter() - start
+
+
 def medians(*contenders: Callable[[], object], rounds: int, per: int = 1, rest: float = 0.0) -> list[float]:
     """Each contender's median time, after two rounds of warming up.
 
@@ -35,8 +41,5 @@ def medians(*contenders: Callable[[], object], rounds: int, per: int = 1, rest: 
     for _ in range(rounds + 2):
         for contender, samples in zip(contenders, times, strict=True):
             time.sleep(rest)
-            start = time.perf_counter()
-            result = contender()
-            samples.append((time.perf_counter() - start) / per)
-            del result
+            samples.append(seconds(contender) / per)
     return [statistics.median(samples[2:]) for samples in times]

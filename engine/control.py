@@ -13,13 +13,12 @@ def async_wait(timeout: float | None = None) -> None:
         return
     failure, count = settle(runtime, deadline)
     if failure is not None:
-        notes = [f"{count - 1} later failures are also unread; eg.async_clear_error() forgets them"]
-        raise _noted(failure.surface(), notes if count > 1 else [])
+        raise _with_count(failure.surface(), count - 1)  # in no local, which would tie it to its traceback
 
 
-def _noted(error: Exception, notes: list[str]) -> Exception:
-    for note in notes:
-        error.add_note(note)
+def _with_count(error: Exception, others: int) -> Exception:
+    if others:
+        error.add_note(f"{others} later failures are also unread; eg.async_clear_error() forgets them")
     return error
 
 

@@ -4,8 +4,10 @@ from sys import _getframe
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from eagre.devices.dtypes import WEAK_TYPES
-from eagre.engine import eager
+from eagre.engine import eager, host_data
 from eagre.engine.context import context
 from eagre.engine.op import Op
 from eagre.engine.planning import Late, make_plan
@@ -93,7 +95,7 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
     for position, operand in enumerate(inputs):
         if not isinstance(operand, Value) and not op.host_data and not (keeps_scalars and type(operand) in WEAK_TYPES):
             with owner.as_default():
-                inputs[position] = Tensor(operand)._value
+                inputs[position] = Tensor(_keeping_digits(operand, inputs))._value
             keeps_scalars = op.scalars != "convert"
 
     if scope.interpreter is not None or op.drive is not None:
@@ -121,3 +123,12 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
         plans[key] = plan
     outputs = [Tensor._around(value) for value in eager.run(owner, op, plan, inputs)]
     return outputs if op.count else outputs[0]
+
+
+def _keeping_digits(operand: Any, inputs: list[Any]) -> Any:
+    """Beside a double-precision tensor, a list of Python floats must not be rounded to the default float first."""
+    if isinstance(operand, list | tuple) and {int, bool} < host_data.leaf_types(operand) | {int, bool} <= {*WEAK_TYPES}:
+        dtypes = (value.kind.spec.dtype for value in inputs if isinstance(value, Value))
+        if any(dtype is not None and dtype.name in ("float64", "complex128") for dtype in dtypes):
+            return np.asarray(operand)
+    return operand

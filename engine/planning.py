@@ -164,8 +164,8 @@ def _place(
     placement = runtime.place(question)
     if placement.device is None:
         raise InvalidArgumentError(f"cannot be placed: {placement.reason}", op.name)
-    if placement.warning and "unused GPUs" not in runtime.warned:
-        runtime.warned.add("unused GPUs")
+    if placement.warning and not runtime.warned_of_unused_gpus:
+        runtime.warned_of_unused_gpus = True
         warnings.warn_explicit(placement.warning, UserWarning, site.filename, site.lineno)
     return runtime.lane(str(placement.device)), placement.reason, deliberate
 

@@ -37,7 +37,7 @@ class Runtime:
         self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
         self.copies_from = 0  # kept copies with lower ids are made again, as they may have failed on the way
         self.generation = 0  # grows whenever placement may have changed
-        self.warned: set[str] = set()
+        self.warned_of_unused_gpus = False
         self._ever_listed: dict[str, DeviceInfo] = {}
         self._placements: dict[Question, Placement] = {}
         self._lanes: dict[str, Lane] = {}

@@ -302,3 +302,8 @@ def test_a_tensor_can_be_awaited_pickled_and_printed():
     assert asyncio.run(read(x)).tolist() == [2, 4]
     assert_same(pickle.loads(pickle.dumps(x)), [2, 4], "int32")
     assert "[2 4]" in repr(x)
+
+
+def test_a_list_of_floats_keeps_its_digits_beside_a_double():
+    assert (eg.asarray(np.float64([0.1])) == [0.1]).item()
+    assert (eg.asarray([0.1]) + [0.1]).dtype == eg.float32  # noqa: RUF005
