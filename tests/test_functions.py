@@ -309,3 +309,41 @@ def test_a_graph_is_built_by_hand_and_fed():
         graph.run(y)
     with pytest.raises(ValueError, match="cannot feed"):
         graph.run(y, {x: [[1]]})
+
+
+def piecewise(x):
+    return eg.sum(eg.cond(x[0] > 0, lambda: x**3, lambda: eg.cond(x[1] > 0, lambda: 2 * x, lambda: eg.ones(2))))
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        eg.grad(piecewise),
+        eg.grad(eg.function(piecewise)),
+        eg.function(eg.grad(piecewise)),
+        eg.function(eg.grad(eg.function(piecewise)), jit_compile=True),
+    ],
+    ids=["eager", "around", "inside", "both and compiled"],
+)
+def test_gradients_pass_through_functions_and_cond(gradient):
+    points = [eg.asarray(point) for point in ([1.0, 2.0], [-1.0, 2.0], [-1.0, -2.0])]
+    assert [gradient(x).tolist() for x in points] == [[3, 12], [2, 2], [0, 0]]
+    assert eg.grad(lambda x: eg.sum(gradient(x)))(points[0]).tolist() == [6, 12]
+
+
+def test_a_traced_training_step_updates_variables():
+    w = eg.Variable([1.0, -2.0])
+
+    @eg.function
+    def step():
+        loss, gradient = eg.value_and_grad(lambda w: eg.sum(w * w))(w)
+        w.assign_sub(0.25 * gradient)
+        return loss
+
+    assert [step().item() for _ in range(2)] == [5, 1.25] and w.tolist() == [0.25, -0.5]
+
+
+def test_a_traced_loop_has_no_gradient_and_says_so():
+    halve = eg.function(lambda x: eg.while_loop(lambda x: x > 1, lambda x: x / 2, x))
+    with pytest.raises(NotImplementedError, match="while_loop has no gradient rule"):
+        eg.grad(halve)(eg.asarray(8.0))
