@@ -1,6 +1,7 @@
 """Reverse-mode differentiation. Importing the package registers the rules of eagre's own ops."""
 
 from eagre.engine.gradients import (  # noqa: F401
+    control_flow,
     elementwise,
     fourier,
     indexing,

@@ -37,12 +37,10 @@ def _repeatable(flow: Dataflow, outputs: list[int]) -> Dataflow:
     """What these outputs need of a branch. Its effects have happened, and must not happen again."""
     nodes = [node._replace(effect=False) for node in flow.nodes]
     needed = passes.without_dead_code(replace(flow, nodes=nodes, outputs=[flow.outputs[at] for at in outputs]))
-    for node in needed.nodes:
-        inner = [value for value in node.attrs.values() if isinstance(value, Dataflow)]
-        if (node.op.effect and node.op.kernels) or any(map(_has_impure_op, inner)):
-            raise NotImplementedError(
-                f"the gradient of a traced cond would run an impure op twice, at\n{node.site}\nMove it out of the branch"
-            )
+    if _has_impure_op(needed):
+        raise NotImplementedError(
+            "the gradient of a traced cond would run an impure op twice; move it out of the branch"
+        )
     return needed
 
 

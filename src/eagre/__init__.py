@@ -34,6 +34,7 @@ from eagre.engine.functions.by_hand import Graph, placeholder
 from eagre.engine.functions.control_flow import cond, while_loop
 from eagre.engine.functions.function import function
 from eagre.engine.functions.listing import collect_graphs
+from eagre.engine.gradients.transforms import grad, value_and_grad
 from eagre.engine.inspection import __array_namespace_info__
 from eagre.engine.ops.creation import asarray, constant, convert_to_matching, from_dlpack, from_object_ref
 from eagre.engine.ops.data_types import can_cast, finfo, iinfo, isdtype, result_type
@@ -188,7 +189,7 @@ from eagre.engine.ops.sets import (
 from eagre.engine.scope import device, executing_eagerly, init_scope, synchronous
 from eagre.engine.shapes import TensorShape, TensorSpec
 from eagre.engine.tensor import Tensor
-from eagre.engine.trees import get
+from eagre.engine.trees import get, tree_map
 from eagre.engine.variable import Variable
 
 __version__ = "0.1.0"
@@ -298,6 +299,7 @@ __all__ = [
     "full_like",
     "function",
     "get",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
@@ -399,6 +401,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "tree_map",
     "tril",
     "triu",
     "trunc",
@@ -411,6 +414,7 @@ __all__ = [
     "unique_inverse",
     "unique_values",
     "unstack",
+    "value_and_grad",
     "var",
     "variant",
     "vecdot",
