@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from eagre.devices import errors, variants
 from eagre.devices.calls import FailedInside, Runner
 from eagre.devices.failures import Diagnosis, Failure, diagnose
+from eagre.devices.fusion import Run
 from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Role, Step
 from eagre.devices.liveness import last_uses
@@ -82,7 +85,8 @@ class Executor:
         memory, values, buffers = self.store.memory, self.store.values, self.store.buffers
         steps = self._prepared
         entry: Any
-        for entry in entries:
+        remaining = iter(entries)
+        for entry in remaining:
             if type(entry) is int:
                 if entry in buffers or entry not in values:
                     self.store.free(entry)
@@ -100,10 +104,33 @@ class Executor:
                     continue
                 except Exception:  # the careful path finds out why
                     pass
-            self._run_carefully(prepared, entry, receive)
+            if prepared.on_block and (done := self._run_in_blocks(len(entries) - length_hint(remaining) - 1)):
+                list(islice(remaining, done - 1))
+            else:
+                self._run_carefully(prepared, entry, receive)
             if self._call_is_cancelled is not None and self.failures:
                 break
         self._entries, self._dying = (), None
+
+    def _run_in_blocks(self, start: int) -> int:
+        """Fuses the elementwise ops from this position on, if that pays. Returns how many entries it has done."""
+        run, workers = (
+            Run.at(self._entries, start, self._prepared, self.store, self._is_cancelled),
+            self.hardware.workers,
+        )
+        blocks = run.plan((source for id in run.ops for source in self._dying_inputs(id)), workers)
+        if blocks is None:
+            return 0
+        try:
+            run.compute(blocks, workers)
+        except Exception as error:  # the host is out of memory. Inputs may be overwritten, so there is no second try
+            first = next(iter(run.ops))
+            failure = self._fail(run.ops[first][0].step, first, [], diagnose(error))
+            for id in run.outputs:
+                self.store.free(id)
+                self.store.put(id, failure)
+        run.free_the_dead()
+        return run.length
 
     def _run_carefully(self, prepared: Prepared, record: Record, receive: Receive) -> None:
         step, first = prepared.step, record[OUTPUT]

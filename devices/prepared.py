@@ -1,22 +1,29 @@
 """A step, decoded and bound to its kernel once, so that running it again costs little."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from eagre.devices.blocks import BLOCK
 from eagre.devices.calls import CONTROL_FLOW
 from eagre.devices.custom import CustomKernels
 from eagre.devices.fused import fused_kernel
 from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import OPERANDS, Record, Role, Step
+from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.memory import LARGE
 from eagre.devices.programs import FUSED
 
 Quick = Callable[[dict[int, Any], Record], Any]
 
+_MIN_BLOCKS = 4  # a smaller array stays in the cache anyway
+
 
 class Prepared:
-    __slots__ = ("kernel", "nbytes", "positions", "quick", "step", "xp")
+    __slots__ = ("kernel", "nbytes", "on_block", "positions", "quick", "step", "xp")
 
     def __init__(self, step: Step, hardware: Hardware, custom: CustomKernels) -> None:
         kernels = hardware.host_kernels if step.on_host else hardware.kernels
@@ -31,6 +38,7 @@ class Prepared:
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
         self.quick = self._bind_quick()
+        self.on_block = self._bind_on_block()
 
     def input_ids(self, record: Record) -> list[int]:
         return [record[position] for position in self.positions]
@@ -57,6 +65,27 @@ class Prepared:
             case _ if step.op == FUSED:
                 return lambda values, record: call(*[values[id] for id in record[3:]])
         return None
+
+    def _bind_on_block(self) -> Callable[..., Any] | None:
+        """For a large elementwise op that no item can make fail, its call on a block, with `out=`."""
+        step = self.step
+        if self.nbytes < _MIN_BLOCKS * BLOCK or self.xp is not np:
+            return None
+        if step.custom or step.refusal or step.on_host or not (step.op in UFUNCS or step.op in ("astype", "where")):
+            return None
+        (result,), arrays = step.outputs, [step.inputs[position - OPERANDS] for position in self.positions]
+        if not all(spec.complete and spec.dtype.kind in "biuf" for spec in (result, *arrays)):
+            return None
+        if math.prod(result.shape) < _MIN_BLOCKS * BLOCK or (step.op == "pow" and result.dtype.kind != "f"):
+            return None
+        if self.kernel.bind is not None:
+            return self.kernel.bind(np, tuple(spec.dtype for spec in step.inputs), **step.attrs)
+        call = partial(self.kernel.run, np, **step.attrs)
+        return call if self.kernel.writes_out else partial(_copying_out, call)
+
+
+def _copying_out(call: Callable[..., Any], *operands: Any, out: Any) -> None:
+    out[...] = call(*operands)
 
 
 def _as_array(asarray: Callable[[Any], Any], call: Callable[..., Any], *operands: Any) -> Any:

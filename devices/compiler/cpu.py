@@ -6,6 +6,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import binding as llvm
 
 from eagre.devices.compiler.cpu_source import cpu_source, tile_count
 from eagre.devices.compiler.elementary import elementary_functions
@@ -37,7 +38,12 @@ def compile_source(source: str) -> Any:
     names: dict[str, Any] = {"__name__": __name__, **_NAMES}
     exec(source, names)
     signature = numba.void(*names["fused"].__annotations__.values())
-    return numba.njit(signature, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(names["fused"])
+    # LLVM would give a long body one vector at a time, and the processor would wait on each link of the chain.
+    llvm.set_option("eagre", "-force-vector-interleave=4")
+    try:
+        return numba.njit(signature, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(names["fused"])
+    finally:
+        llvm.set_option("eagre", "-force-vector-interleave=0")
 
 
 class CpuKernel:

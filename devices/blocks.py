@@ -1,0 +1,83 @@
+"""Works through a run of elementwise ops one cache-sized block at a time."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.dtypes import DType
+
+BLOCK = 1 << 16  # items
+_LANES = 64  # blocks end at multiples of this, so a vectorised loop has its scalar tail where it would have unfused
+_PAGE = 4096
+
+
+def rows_per_block(shape: tuple[int, ...]) -> int:
+    """For cutting along the first axis; 0 if the rows are too long for that."""
+    row = math.prod(shape[1:])
+    multiple = _LANES // math.gcd(_LANES, row)
+    return BLOCK // row // multiple * multiple
+
+
+class _Scratch(threading.local):
+    """Each thread keeps its blocks, because fresh pages cost more than an op on them."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Any] = []
+
+    def array(self, number: int, shape: tuple[int, ...], dtype: DType) -> Any:
+        while len(self._buffers) <= number:
+            raw = np.empty(8 * BLOCK + _PAGE, np.uint8)
+            # Large arrays begin early in a page, and a load stalls behind a store to nearly the same offset.
+            self._buffers.append(raw[(_PAGE // 2 - raw.ctypes.data) % _PAGE :])
+        return np.ndarray(shape, dtype, self._buffers[number])
+
+
+_SCRATCH = _Scratch()
+
+
+class Blocks:
+    """Calls on numbered slots. A slot holds a block of an array, scratch space, or an operand that is not cut."""
+
+    def __init__(self, shape: tuple[int, ...], *, flat: bool) -> None:
+        """With `flat`, every operand is a single item, or has this shape and C order."""
+        self._flat = flat
+        self._shape = (math.prod(shape),) if flat else shape
+        self.starts = range(0, self._shape[0], rows_per_block(self._shape))
+        self.calls: list[tuple[Callable[..., Any], list[int], int]] = []  # each with its operands and its output
+        self._slots: list[Any] = []
+        self._cut: dict[int, Any] = {}
+        self._scratch: dict[int, DType] = {}
+
+    def hold(self, operand: Any) -> int:
+        slot = len(self._slots)
+        if type(operand) is np.ndarray and operand.ndim:
+            operand = operand.reshape(-1) if self._flat else operand
+            if operand.ndim == len(self._shape) and len(operand) > 1:
+                self._cut[slot] = operand
+        self._slots.append(operand)
+        return slot
+
+    def scratch(self, dtype: DType) -> int:
+        slot = self.hold(None)
+        self._scratch[slot] = dtype
+        return slot
+
+    def rehearse(self) -> None:
+        """Runs on no items, which raises what the real run would: no op here fails because of an item."""
+        self.work([self._shape[0]])
+
+    def work(self, starts: Iterable[int]) -> None:
+        slots, shape = list(self._slots), None
+        for start in starts:
+            stop = min(start + self.starts.step, self._shape[0])
+            if shape is None or shape[0] != stop - start:
+                shape = (stop - start, *self._shape[1:])
+                for number, (slot, dtype) in enumerate(self._scratch.items()):
+                    slots[slot] = _SCRATCH.array(number, shape, dtype)
+            for slot, array in self._cut.items():
+                slots[slot] = array[start:stop]
+            for call, operands, output in self.calls:
+                call(*[slots[slot] for slot in operands], out=slots[output])
