@@ -6,13 +6,16 @@ from functools import partial
 from itertools import compress, pairwise
 from typing import Any
 
-import numpy as np
+import numpy
 
 import eagre as eg
 from eagre.devices.kernels import elementwise
 from eagre.engine.host_data import leaf_types
 from eagre.engine.methods import ArrayMethods
 from eagre.engine.tensor import Tensor, TensorLike
+
+# Untyped, as mypy takes minutes to find a common type for the overloaded functions that are the keys below.
+np: Any = numpy
 
 Table = dict[Any, Callable[..., Any]]
 
