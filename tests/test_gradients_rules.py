@@ -9,7 +9,6 @@ import pytest
 
 import eagre as eg
 from eagre.engine.gradients import registry, tape
-from eagre.engine.gradients.transforms import grad
 from eagre.engine.op import Op
 from eagre.engine.ops import ufuncs
 
@@ -26,33 +25,41 @@ def drawn(rng, shape, is_complex):
     return np.asarray(parts[0] + 1j * parts[1] if is_complex else parts[0])
 
 
-def weighed(outputs):
-    """A real scalar that depends on every element in its own way, and not linearly. It needs no static size."""
-    total = 0.0
-    for number, y in enumerate(outputs if isinstance(outputs, list | tuple) else [outputs]):
-        flat = eg.reshape(y, -1)
-        angles = eg.cumulative_sum(eg.ones_like(flat, dtype=eg.float64)) + number
-        total = total + eg.sum(eg.real(flat * eg.exp(1j * angles) * (1 + 0.1 * flat)))
-    return total
+def listed(f):
+    return lambda *xs: list(ys) if isinstance(ys := f(*xs), list | tuple) else [ys]
+
+
+def derivative(f):
+    """The gradient of a scalar that depends on all the outputs of `f`, and not linearly."""
+
+    def scalar(xs):
+        return eg.add_n([eg.sum(eg.real(eg.sin(0.3 * y))) for y in listed(f)(*xs)])
+
+    return lambda *xs: eg.grad(scalar)(xs)
 
 
 def check(f, shapes, is_complex=False, order=1):
-    """Compares the gradient for each input, along a random direction, with a central difference."""
-    rng = np.random.default_rng(0)
-    everything = range(len(shapes))
+    """Compares each input's cotangent, along a random direction, with a central difference of weighted outputs."""
+    for _ in range(order - 1):
+        f = derivative(f)
+    rng, f = np.random.default_rng(0), listed(f)
     points, directions = ([drawn(rng, shape, is_complex) for shape in shapes] for _ in range(2))
-
-    def loss(*xs, order=order):
-        return weighed(f(*xs) if order == 1 else grad(lambda *ys: loss(*ys, order=order - 1), everything)(*xs))
+    tensors = list(map(eg.asarray, points))
 
     def moved(position, step):
-        return loss(*(eg.asarray(x + step * directions[at] * (at == position)) for at, x in enumerate(points)))
+        x = eg.asarray(points[position] + step * directions[position])
+        return f(*(x if at == position else other.copy() for at, other in enumerate(tensors)))
 
-    slopes = [(moved(at, STEP) - moved(at, -STEP)) / (2 * STEP) for at in everything]
-    gradients, slopes = eg.get((grad(loss, everything)(*points), slopes))
-    assert [(g.shape, g.dtype) for g in gradients] == [(x.shape, x.dtype) for x in points]
-    predicted = [np.vdot(g, direction).real for g, direction in zip(gradients, directions, strict=True)]
-    np.testing.assert_allclose(predicted, slopes, rtol=2e-6, atol=1e-7, equal_nan=False)
+    _, pullback = tape.vjp(f, tensors)
+    sides = [(moved(at, STEP), moved(at, -STEP)) for at in range(len(shapes))]
+    # Whether a size is known ahead decides the path that a rule takes, and reading an output would make it known.
+    weights = [drawn(rng, y.shape, y.dtype.kind == "c") for y in sides[0][0]]
+    cotangents, sides = eg.get((pullback(list(map(eg.asarray, weights))), sides))
+    for g, direction, (above, below) in zip(cotangents, directions, sides, strict=True):
+        g = np.zeros_like(direction) if g is None else g
+        assert (g.shape, g.dtype) == (direction.shape, direction.dtype)
+        change = sum(np.sum(w * (a - b)).real for w, a, b in zip(weights, above, below, strict=True))
+        np.testing.assert_allclose(np.sum(g * direction).real, change / (2 * STEP), 2e-6, 1e-7, equal_nan=False)
 
 
 def assigned(x, key, value):
@@ -125,6 +132,7 @@ COMPLEX_TOO = {
     "transposes": (lambda x: (x.T, x.transpose(1, -1, 0), eg.moveaxis(x, (0, 1), (2, 0))), (2, 3, 4)),
     "broadcasts": (lambda x: (eg.broadcast_to(x, (2, 3, 2)), eg.full((3, 4), x)), (3, 1)),
     "full_like": (eg.full_like, (2, 3), (3,)),
+    "broadcast_arrays": (lambda a, b: (*eg.broadcast_arrays(a, b), eg.broadcast_arrays(a, b)[1]), (2, 1), (3,)),
     "triangles": (lambda x: (eg.tril(x, k=-1), eg.triu(x, k=1)), (3, 3)),
     "flip and roll": (lambda x: (eg.flip(x, axis=0), eg.roll(x, 1), eg.roll(x, (1, 2), axis=(0, 1))), (3, 3)),
     "tile": (lambda x: (eg.tile(x, (2,)), eg.tile(x, (2, 1, 3))), (2, 3)),
@@ -262,13 +270,12 @@ def ops_in(package):
 
 def test_every_op_has_a_rule_or_is_declared_to_have_none():
     tables = registry.rules, registry.constant_ops, registry.refusals
-    assert [op.name for op in ops_in("eagre.engine.ops") if sum(op in table for table in tables) != 1] == []
+    assert [op.name for op in ops_in("eagre.engine") if sum(op in table for table in tables) != 1] == []
 
 
 def test_the_cases_use_every_rule(monkeypatch):
-    used = set()
-    monkeypatch.setattr(tape, "rule_of", lambda op: used.add(op) or registry.rule_of(op))
+    used, entry = set(), tape.Entry
+    monkeypatch.setattr(tape, "Entry", lambda op, *rest: used.add(op) or entry(op, *rest))
     for f, *shapes in CASES.values():
-        points = [drawn(np.random.default_rng(0), shape, False) for shape in shapes]
-        grad(lambda xs, f=f: weighed(f(*xs)))(points)
+        tape.vjp(listed(f), [eg.asarray(drawn(np.random.default_rng(0), shape, False)) for shape in shapes])
     assert [op.name for op in ops_in("eagre.engine.ops") - used if op in registry.rules] == []
