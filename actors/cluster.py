@@ -9,6 +9,8 @@ import time
 from typing import Any
 
 import ray
+from ray._private.ray_constants import OBJECT_METADATA_TYPE_RAW
+from ray._private.worker import global_worker
 
 from eagre.actors import private_ray
 from eagre.actors.device import DeviceActor, DeviceOptions, cause_of, installed_version
@@ -40,6 +42,17 @@ class Reply:
         except ray.exceptions.RayError as error:
             raise UnavailableError(cause_of(error)) from None
         return unpack(result)
+
+    def get_small(self, timeout: float) -> Any:
+        """For the sender thread: the answer if it is small and comes in time, else `None`, and `get` finds out why.
+
+        `ray.get` ends in this call, after checks that add a twentieth to a small op's round trip.
+        """
+        try:
+            ((data, kind, _),) = global_worker.core_worker.get_objects([self.ref], int(timeout * 1000))
+        except ray.exceptions.GetTimeoutError:
+            return None
+        return unpack(data.to_pybytes()) if kind == OBJECT_METADATA_TYPE_RAW else None
 
     def done(self, timeout: float = 0) -> bool:
         """Whether the call has ended, in any way. It fetches nothing."""

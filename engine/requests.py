@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from eagre.actors import scheduler_state as events
-from eagre.devices.errors import OpError, UnavailableError
+from eagre.devices.errors import UnavailableError
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import Request
 from eagre.engine.lane import Call, Lane
@@ -30,14 +30,11 @@ def request_one(runtime: Runtime, lane: Lane, request: Request, deadline: Deadli
 
     def send() -> tuple[Call, Any]:
         call = sender.send(lane, request)
-        if not sender.log and lane.finished == call.number - 1:
-            try:
-                answer = call.reply.get(_PROMPT_SECONDS)
-            except (TimeoutError, OpError):  # the caller's own wait deals with these
-                return call, None
+        idle = not sender.log and lane.finished == call.number - 1
+        answer = call.reply.get_small(_PROMPT_SECONDS) if idle else None
+        if answer is not None:
             lane.finished = call.number
-            return call, answer
-        return call, None
+        return call, answer
 
     call, answer = sender.run(send)
     return raise_failure(answer if answer is not None else _answer(runtime, call, request, deadline))
