@@ -81,9 +81,14 @@ def next_counter(counter: int) -> int:
     return (counter * 6364136223846793005 + 1442695040888963407) % 2**64
 
 
+def entering_loop(inputs: Sequence[Any], counters: tuple[int, ...]) -> list[Any]:
+    """Moves the counters to another sequence, or a loop within a loop would repeat the outer one's next rounds."""
+    return [value ^ 0x9E3779B97F4A7C15 if position in counters else value for position, value in enumerate(inputs)]
+
+
 def _while(run: Runner, *inputs: Any, test: Loaded, body: Loaded, count: int, counters: tuple[int, ...]) -> list[Array]:
     """The first `count` inputs are the state. `counters` are the positions of random draws' counters."""
-    values = list(inputs)
+    values = entering_loop(inputs, counters)
     while truth(run(test, values)[0]):
         if run.is_cancelled():
             raise cancelled()

@@ -18,6 +18,7 @@ from eagre.engine.tensor import Tensor
 from eagre.engine.value import Value
 
 _MAX_PLANS = 16_384
+_MAX_PLANS_OF_AN_OP = 64
 _new = object.__new__
 _get_scope = current_scope.get
 
@@ -110,13 +111,15 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
     key: tuple[Any, ...] = (op, scope, id(frame.f_code), frame.f_lasti, *kinds, *attrs.items())
     if (site := replayed_site.get()) is not None:
         key += (site,)
-    plans = runtime.plans
+    plans, capacity = runtime.plans, _MAX_PLANS
+    if op.kernels:  # its plans must not keep it, and with it its kernel on each device, alive
+        plans, capacity, key = runtime.plans_by_op.setdefault(op, {}), _MAX_PLANS_OF_AN_OP, key[1:]
     try:
         plan = plans.get(key)
     except TypeError as error:
         raise TypeError(f"{op.name}: an argument that is not a tensor must be hashable: {error}") from None
     if plan is None:
-        if len(plans) >= _MAX_PLANS:
+        if len(plans) >= capacity:
             plans.clear()
         plan = make_plan(runtime, op, kinds, attrs, scope, site or site_of(frame))
         plan.code, plan.issuer = plan.step.encode(), frame.f_code

@@ -1,7 +1,6 @@
 """Eager execution of the ops that need more than their record: moves, uploads, several outputs, waiting."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from eagre.devices.transfers import direction_between
 from eagre.engine.context import Context, placement_logger
 from eagre.engine.lane import Lane
 from eagre.engine.op import Op
-from eagre.engine.planning import Plan
+from eagre.engine.planning import Plan, warn_of_moves
 from eagre.engine.reading import resolve_specs
 from eagre.engine.sender import Lease
 from eagre.engine.value import Kind, Value, kind_of
@@ -31,11 +30,9 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
     sender, step = runtime.sender, plan.step
     if len(sender.log) > sender.attention:
         sender.attend()
-    for position, warn in plan.moves.items():
-        if warn:
-            source = inputs[position].kind.lane.device
-            message = f"{op.name}: copying an input from {source} to {step.device}"
-            warnings.warn_explicit(message, UserWarning, step.site.filename, step.site.lineno)
+    if plan.moves:
+        warn_of_moves(plan, [getattr(value, "kind", None) for value in inputs])
+    for position in plan.moves:
         inputs[position] = _copy_on(plan, inputs[position], keep=not op.copies)
     if runtime.options.log_device_placement:
         placement_logger.info("%s runs on %s: %s", op.name, step.device, step.reason)

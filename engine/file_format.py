@@ -33,7 +33,7 @@ class Writer:
     def _node(self, tree: Any, path: tuple[Any, ...]) -> Any:
         if len(path) > _MAX_DEPTH:
             raise ValueError(f"the tree is nested more than {_MAX_DEPTH} deep, or contains itself")
-        if isinstance(tree, np.ndarray | np.generic):
+        if hasattr(tree, "__array__"):
             return self._array_node(np.asarray(tree), path)
         if type(tree) in _SCALARS:
             return {"value": tree}

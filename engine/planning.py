@@ -174,10 +174,18 @@ def _dtype_names(specs: Sequence[Spec]) -> frozenset[str]:
     return frozenset(dtype_name(spec.dtype) for spec in specs if spec.dtype is not None)
 
 
+def warn_of_moves(plan: Plan, operands: Sequence[Any]) -> None:
+    """`operands` has the kind of each that moves."""
+    step = plan.step
+    for position in (position for position, warn in plan.moves.items() if warn):
+        message = f"{step.op}: copying an input from {operands[position].lane.device} to {step.device}"
+        warnings.warn_explicit(message, UserWarning, step.site.filename, step.site.lineno)
+
+
 def _judge_move(runtime: Runtime, op: Op, kind: Kind, target: Lane) -> bool:
     """Applies the copy policy to an input on another device: raises, or says whether to warn."""
     policy = runtime.options.device_policy
-    if op.copies or policy == "silent" or (kind.host_data and not kind.deliberate):
+    if op.copies or op.prejudged or policy == "silent" or (kind.host_data and not kind.deliberate):
         return False
     if policy == "explicit":
         raise InvalidArgumentError(

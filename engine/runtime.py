@@ -7,6 +7,7 @@ So a context lives exactly as long as its users.
 import os
 import threading
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from eagre.actors import private_ray
 from eagre.actors import scheduler_state as events
@@ -33,6 +34,7 @@ class Runtime:
         self.options = options
         self.client = os.urandom(6).hex()
         self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.plans_by_op: WeakKeyDictionary[Any, dict[tuple[Any, ...], Plan]] = WeakKeyDictionary()
         self.kinds: dict[tuple[Any, ...], Any] = {}
         self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
         self.copies_from = 0  # kept copies with lower ids are made again, as they may have failed on the way
@@ -65,6 +67,7 @@ class Runtime:
     def _forget_plans(self) -> None:
         # New tables, not cleared ones: a plan that another thread is making belongs to the old.
         self._placements = {}
+        self.plans_by_op = WeakKeyDictionary()
         self.generation += 1
         self.plans = {}
 

@@ -21,6 +21,7 @@ from eagre.engine.ops import ufuncs
 from eagre.engine.promise import FOREVER, Deadline
 from eagre.engine.provenance import Provenance
 from eagre.engine.requests import is_ready
+from eagre.engine.scope import current_trace
 from eagre.engine.shapes import TensorShape
 from eagre.engine.value import Value
 
@@ -77,6 +78,8 @@ class Tensor(ArrayMethods):
 
     def _replace(self, new: Tensor, sources: Sequence[Any] = ()) -> Self:
         """Rebinds this handle to a value, which must keep its spec. Wider `sources` of the value draw a warning."""
+        if (trace := current_trace()) is not None:
+            trace.note_update(self)
         self._value = state.conformed(new, self._spec, self, sources)._value
         return self
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 from eagre.devices.dtypes import as_dtype
@@ -15,7 +15,7 @@ from eagre.engine.dispatch import apply
 from eagre.engine.op import Op
 from eagre.engine.ops import arguments, creation, filling, manipulation, state, ufuncs
 from eagre.engine.planning import Beside
-from eagre.engine.scope import current_trace, init_scope
+from eagre.engine.scope import current_scope, current_trace, init_scope
 from eagre.engine.tensor import Tensor, TensorLike
 from eagre.engine.value import Kind, Value
 
@@ -121,15 +121,27 @@ class Variable(Tensor):
 Variable.__module__ = "eagre"
 
 
+@contextmanager
+def locked(variables: Sequence[Variable]) -> Iterator[None]:
+    """Keeps other threads from assigning between a read of these variables and the assignment that follows."""
+    with ExitStack() as locks:
+        for variable in sorted(variables, key=id):
+            locks.enter_context(variable._lock)
+        yield
+
+
 def assign_together(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
-    """Assigns values that already have the variables' specs. Ctrl-C leaves all of them assigned, or none."""
+    """Assigns values that already have the variables' specs. Ctrl-C leaves all of them assigned, or none.
+
+    No gradient flows through an assignment.
+    """
     if (trace := current_trace()) is not None:
         for variable, value in zip(variables, values, strict=True):
-            trace.assign(variable, value)
+            trace.assign(
+                variable, value if current_scope.get().interpreter is trace else manipulation.stop_gradient(value)
+            )
     elif variables:
-        with ExitStack() as locks, init_scope():  # no gradient flows through an assignment
-            for variable in sorted(variables, key=id):
-                locks.enter_context(variable._lock)
+        with locked(variables), init_scope():
             changes = [
                 (variable, slot, value)
                 for variable, new in zip(variables, values, strict=True)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -347,3 +348,97 @@ def test_a_traced_loop_has_no_gradient_and_says_so():
     halve = eg.function(lambda x: eg.while_loop(lambda x: x > 1, lambda x: x / 2, x))
     with pytest.raises(NotImplementedError, match="while_loop has no gradient rule"):
         eg.grad(halve)(eg.asarray(8.0))
+
+
+def test_nested_loops_never_repeat_a_draw():
+    @eg.function
+    def fill():
+        def draw(state):
+            at, drawn = state
+            drawn[at] = eg.random.uniform(())
+            return at + 1, drawn
+
+        def row(state):
+            return eg.while_loop(lambda inner: inner[0] < state[0] + 3, draw, state)
+
+        return eg.while_loop(lambda state: state[0] < 9, row, (0, eg.zeros(9)))[1]
+
+    assert len(set(fill().tolist())) == 9
+
+
+def test_threads_lose_no_traced_update():
+    count = eg.Variable(0)
+    bump = eg.function(lambda: count.assign_add(1))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: [bump() for _ in range(200)], range(4)))
+    assert count.item() == 800
+
+
+def test_an_argument_is_updated_in_place_but_a_captured_tensor_is_refused():
+    captured, x = eg.zeros(2), eg.zeros(2)
+
+    @eg.function
+    def update(x):
+        local = eg.asarray(captured, copy=True)
+        local += 1
+        x[0] = 5
+        x += local
+
+    update(x)
+    with pytest.raises(TypeError, match=r"eg\.Variable"):
+        eg.function(lambda x: captured.__setitem__(0, x[0]))(x)
+    assert (x.tolist(), captured.tolist()) == ([6, 1], [0, 0])
+
+
+def test_the_order_of_keys_is_part_of_the_signature():
+    join = eg.function(lambda parts: eg.stack(list(parts.values())))
+    a, b = eg.asarray(1), eg.asarray(2)
+    assert [join(parts).tolist() for parts in ({"a": a, "b": b}, {"b": b, "a": a})] == [[1, 2], [2, 1]]
+
+
+def test_an_unknown_size_is_checked_where_a_trace_fixed_one():
+    x = eg.ones(6)
+    mean = eg.function(lambda x: eg.sum(x) / x.shape[0]).get_concrete_function(eg.TensorSpec((3,), eg.float32))
+    with pytest.raises(TypeError, match="traced for other arguments"):
+        mean(x[x > 0])
+    shrink = eg.function(lambda x: eg.while_loop(lambda x: x[0] < 3, lambda x: (x + 1)[x < 2], x))
+    with pytest.raises(eg.errors.InvalidArgumentError, match=r"shape \(4,\)"):
+        shrink(eg.arange(4)).numpy()
+
+
+def test_the_copy_policy_judges_the_ops_inside(ctx):
+    x = eg.ones(1, device="CPU:0")
+    ctx.device_policy = "explicit"
+    assert eg.function(lambda x: (x + 1).cpu(1) * 2)(x).item() == 4
+    with pytest.raises(eg.errors.InvalidArgumentError, match="explicit"):
+        eg.function(lambda x: x + x.cpu(1))(x)
+    ctx.device_policy = "warn"
+    with pytest.warns(UserWarning, match="add: copying an input"):
+        eg.function(lambda x: x + x.cpu(1))(x)
+
+
+def test_a_dropped_function_leaves_nothing_on_its_device():
+    x = eg.ones(1)
+
+    def programs_kept():
+        gc.collect()
+        eg.async_wait()
+        return len(x._value.kind.lane.kernels)
+
+    before = programs_kept()
+    assert [eg.function(lambda x, n=n: x + n)(x).item() for n in range(3)] == [1, 2, 3]
+    assert programs_kept() <= before
+
+
+def test_a_generator_seeded_inside_repeats_as_it_does_eagerly():
+    def draw():
+        return eg.random.Generator(0).uniform(())
+
+    traced = eg.function(draw)
+    assert traced().item() == traced().item() == draw().item()
+
+
+def test_no_gradient_flows_through_an_assignment():
+    kept = eg.Variable(0.0)
+    gradient = eg.grad(lambda x: kept.assign(x) * x)
+    assert gradient(eg.asarray(3.0)).item() == eg.function(gradient)(eg.asarray(3.0)).item() == 3

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from eagre.devices.calls import next_counter, truth
+from eagre.devices.calls import entering_loop, next_counter, truth
 from eagre.devices.programs import COND, WHILE
 from eagre.devices.specs import Spec
 from eagre.engine.context import context
@@ -14,6 +14,7 @@ from eagre.engine.functions.graph import Dataflow
 from eagre.engine.functions.tracing import Trace
 from eagre.engine.op import Op
 from eagre.engine.ops import creation, filling
+from eagre.engine.ops.state import conformed
 from eagre.engine.scope import current_trace
 from eagre.engine.tensor import Tensor, TensorLike
 from eagre.engine.variable import Variable, assign_together
@@ -30,7 +31,7 @@ def _drive_cond(predicate: Tensor, *inputs: Any, if_true: Dataflow, if_false: Da
 def _drive_while(
     *inputs: Any, test: Dataflow, body: Dataflow, count: int, counters: tuple[int, ...], **attrs: Any
 ) -> list[Tensor]:
-    values = list(inputs)
+    values = entering_loop(inputs, counters)
     while _holds(executable.run(context(), test, values, wait=True)[0]):
         values[:count] = executable.run(context(), body, values, wait=True)
         for position in counters:
@@ -64,6 +65,12 @@ def _merged(a: Spec, b: Spec, problem: str) -> Spec:
     if a.shape is None or b.shape is None:
         return Spec(dtype, None)
     return Spec(dtype, tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)))
+
+
+def _kept_to(before: Tensor, after: Tensor) -> Tensor:
+    """A loop's next state. What cannot be checked now is checked in each round."""
+    known = _merged(before._spec, after._spec, "while_loop's body must keep the dtypes and shapes of its state")
+    return after if str(known) == str(before._spec) else conformed(after, before._spec, before, ())
 
 
 def _extend(flow: Dataflow, trace: Trace, variables: Sequence[Variable], assigned: dict[int, Any]) -> Dataflow:
@@ -129,8 +136,7 @@ def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], st
         results, returned = _flatten(body(traced_state()))
         if returned != structure and (structure.num_leaves or results):
             raise TypeError(f"while_loop's body must return the structure of its state: {structure}, not {returned}")
-        for before, after in zip(start, results, strict=False):
-            _merged(before._spec, after._spec, "while_loop's body must keep the dtypes and shapes of its state")
+        results = [_kept_to(before, after) for before, after in zip(parameters, results, strict=False)]
         changed = [variable for variable, _ in trace.assigned.values()]
         assigned = {key: trace.ref(value) for key, (_, value) in trace.assigned.items()}
         step = _extend(trace.dataflow(results or parameters), trace, changed, assigned)

@@ -84,7 +84,15 @@ def _call_op(program: Program) -> Op:
         return outputs
 
     kernels = {"CPU": packed, "GPU": packed}
-    return Op(CALL, rule, scalars="immediate", count=lambda attrs: len(outputs), any_rank=True, kernels=kernels)
+    return Op(
+        CALL,
+        rule,
+        scalars="immediate",
+        count=lambda attrs: len(outputs),
+        any_rank=True,
+        kernels=kernels,
+        prejudged=True,
+    )
 
 
 def _compiled(segment: Segment) -> Segment:

@@ -6,6 +6,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, overload
 
 import numpy as np
@@ -18,7 +19,7 @@ from eagre.engine.functions.tracing import Trace, host_kind
 from eagre.engine.ops import creation
 from eagre.engine.shapes import TensorSpec
 from eagre.engine.tensor import Tensor
-from eagre.engine.variable import Variable, assign_together
+from eagre.engine.variable import Variable, assign_together, locked
 
 MAX_TRACES = 64  # for each function; the one least recently used goes
 _RETRACES_BEFORE_WARNING = 5
@@ -31,8 +32,16 @@ class Call:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         import optree
 
+        keys: list[Any] = []  # optree sorts each dict's, but the traced code may depend on their order
+
+        def is_leaf(node: Any) -> bool:
+            if isinstance(node, dict):
+                keys.extend((type(key), key) for key in node)
+            return isinstance(node, TensorSpec)
+
         arguments: Any = args, kwargs
-        leaves, self.structure = optree.tree_flatten(arguments, lambda x: isinstance(x, TensorSpec))
+        leaves, self.structure = optree.tree_flatten(arguments, is_leaf)
+        self.keys = tuple(keys)
         owners = [x._owner if isinstance(x, Variable) else x._value.context for x in leaves if isinstance(x, Tensor)]
         self.context: Context = owners[0] if owners else context()
         if any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves):
@@ -73,17 +82,25 @@ class ConcreteFunction:
         self.name = f"{name}_{next(_numbers)}"
         self._structure, self._signature = call.structure, call.signature
         self._trace = trace = Trace(name, call.context)
-        kinds = iter(call.input_kinds())
-        traced: Any = call.structure.unflatten(trace.parameter(next(kinds)) if _is_input(x) else x for x in call.leaves)
+        parameters = [trace.parameter(kind) for kind in call.input_kinds()]
+        supply = iter(parameters)
+        traced: Any = call.structure.unflatten(next(supply) if _is_input(x) else x for x in call.leaves)
         with trace.recording():
             results, self._results = optree.tree_flatten(function(*traced[0], **traced[1]))
             results = [creation.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in results]
             self._variables = [variable for variable, _ in trace.assigned.values()]
-            tensors = [x for x in (*results, *self._variables) if isinstance(x, Tensor)]
+            # `x += 1` on an argument reaches the caller's handle, as it does eagerly.
+            self._updated = [at for at, x in enumerate(parameters) if x._value is not trace.parameters[at]]
+            tensors = [
+                x
+                for x in (*results, *(parameters[at] for at in self._updated), *self._variables)
+                if isinstance(x, Tensor)
+            ]
             self.traced = trace.dataflow(tensors, assigns=bool(self._variables), jit_compile=jit_compile)
         trace.seal(self.traced)
         self.flow = passes.optimized(self.traced)
         self._leaves = [_OUTPUT if isinstance(x, Tensor) else x for x in results]
+        self._returned = sum(leaf is _OUTPUT for leaf in self._leaves)
         call.context._functions[self.name] = self
 
     @property
@@ -93,9 +110,12 @@ class ConcreteFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(args, kwargs)
+        for leaf, wanted in zip(call.leaves, self._signature, strict=False):
+            if isinstance(leaf, Tensor) and isinstance(wanted, Spec) and not _knows_as_much(leaf._spec, wanted):
+                leaf.wait()  # the trace relies on what is not yet known of it
         fits = call.structure == self._structure and all(
             ours.admits(theirs) if isinstance(ours, Spec) and isinstance(theirs, Spec) else ours == theirs
-            for ours, theirs in zip(self._signature, call.signature, strict=True)
+            for ours, theirs in zip(self._signature, map(_signature_of, call.leaves), strict=True)
         )
         if not fits:
             raise TypeError(f"{self.name} was traced for other arguments: {_difference(self, call)}")
@@ -105,13 +125,22 @@ class ConcreteFunction:
         if not all(isinstance(x, Tensor) for x in call.inputs):
             raise TypeError("a TensorSpec has no data: pass it to get_concrete_function, and call with tensors")
         trace = self._trace
-        outputs = executable.run(trace.context, self.flow, [*call.inputs, *trace.supplied()])
-        assign_together(self._variables, outputs[len(outputs) - len(self._variables) :])
+        with locked(self._variables) if self._variables else nullcontext():
+            outputs = executable.run(trace.context, self.flow, [*call.inputs, *trace.supplied()])
+            assign_together(self._variables, outputs[len(outputs) - len(self._variables) :])
+        for position, output in zip(self._updated, outputs[self._returned :], strict=False):
+            call.inputs[position]._value = output._value
         supply = iter(outputs)
         return self._results.unflatten(next(supply) if leaf is _OUTPUT else leaf for leaf in self._leaves)
 
 
 _OUTPUT = object()
+
+
+def _knows_as_much(spec: Spec, other: Spec) -> bool:
+    if (spec.dtype is None and other.dtype is not None) or (spec.shape is None and other.shape is not None):
+        return False
+    return all(a is not None or b is None for a, b in zip(spec.shape or (), other.shape or (), strict=False))
 
 
 def _difference(earlier: ConcreteFunction, call: Call) -> str:
@@ -124,7 +153,7 @@ def _difference(earlier: ConcreteFunction, call: Call) -> str:
                 for x in (before, now)
             ]
             return f"argument {position} (counting through containers) was {shown[0]} and is now {shown[1]}"
-    return "the context changed"
+    return "the context or the order of keys changed"
 
 
 class Function:
@@ -160,7 +189,7 @@ class Function:
         )
 
     def _concrete(self, call: Call) -> ConcreteFunction:
-        key = id(call.context), call.structure, call.signature
+        key = id(call.context), call.structure, call.keys, call.signature
         try:
             hash(key)
         except TypeError as error:

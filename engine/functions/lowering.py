@@ -14,7 +14,7 @@ from eagre.engine.context import Context
 from eagre.engine.functions.graph import BesideOperand, Dataflow, Node, Ref, issue
 from eagre.engine.lane import Lane
 from eagre.engine.ops.filling import FULL
-from eagre.engine.planning import Beside, Plan, make_plan
+from eagre.engine.planning import Beside, Plan, make_plan, warn_of_moves
 from eagre.engine.scope import Scope, entered
 from eagre.engine.sites import current_site
 from eagre.engine.tensor import Tensor
@@ -111,7 +111,9 @@ class Placement:
         attrs = node.attrs
         if isinstance(device := attrs.get("device"), BesideOperand):
             attrs = attrs | {"device": Beside(kinds[device.position])}
-        return make_plan(self.context._runtime, node.op, kinds, attrs, Scope(scope), node.site)
+        plan = make_plan(self.context._runtime, node.op, kinds, attrs, Scope(scope), node.site)
+        warn_of_moves(plan, kinds)
+        return plan
 
     def _is_constant(self, node: Node, plan: Plan) -> bool:
         small = all(spec.complete and spec.nbytes <= _FOLD_BYTES for spec in plan.step.outputs)

@@ -1,6 +1,8 @@
 """The interpreter that records ops instead of running them."""
 
+import gc
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -71,6 +73,8 @@ class Trace:
         self.captures_traced = False  # so it is valid only inside the trace around it
         self.nodes: list[Node] = []
         self.assigned: dict[int, tuple[Variable, Value]] = {}
+        self._rebound: list[tuple[weakref.ref[Tensor], Value]] = []  # handles on outside values, updated in place
+        self._returned: set[Value] = set()
         self._outer = current_scope.get()
         self._nested = nested  # a branch or loop, whose constants belong to the function around it
 
@@ -86,12 +90,22 @@ class Trace:
         try:
             with self.context.as_default(), entered(None, False, self):
                 yield
+            if not resume and self._updates_captured():
+                raise TypeError(
+                    f"{self.name} updates in place a tensor that it captured, which no later call could repeat. "
+                    "Pass the tensor in and return it, or make it an eg.Variable"
+                )
         finally:
+            for reference, value in reversed([] if resume else self._rebound):
+                if (handle := reference()) is not None:
+                    handle._value = value
+            self._rebound, self._returned = [], set()
             self.active, self._outer = False, Scope(self._outer.device)
 
     def dataflow(self, outputs: Sequence[Tensor], *, assigns: bool = False, jit_compile: bool = False) -> Dataflow:
         """The section just recorded. Its inputs are filled in by `seal`, once every section has had its say."""
         refs = [self.ref(output._value) for output in outputs]
+        self._returned.update(output._value for output in outputs)
         return Dataflow(self.name, {}, list(self.nodes), refs, assigns, jit_compile)
 
     def seal(self, *flows: Dataflow) -> None:
@@ -122,6 +136,23 @@ class Trace:
     def assign(self, variable: "Variable", new: Tensor) -> None:
         self.ref(new._value)
         self.assigned[id(variable)] = variable, new._value
+
+    def note_update(self, handle: Tensor) -> None:
+        """Told before a handle is rebound, so that one from outside can be given its own value back."""
+        if not (isinstance(handle._value, Traced) and handle._value.trace is self):
+            self._rebound.append((weakref.ref(handle), handle._value))
+
+    def _updates_captured(self) -> bool:
+        """Whether such a handle outlives the traced code. A local copy of a captured tensor does not."""
+
+        def survivors() -> bool:
+            return any(
+                (handle := ref()) is not None and handle._value not in self._returned for ref, _ in self._rebound
+            )
+
+        if survivors():
+            gc.collect()  # a cycle may be all that holds it
+        return survivors()
 
     def draw(self, next_key: Callable[[], Sequence[Any]]) -> list[Tensor]:
         """A seed and a counter, which `next_key` gives afresh for each call."""

@@ -42,6 +42,7 @@ class Generator:
     def __init__(self, seed: SupportsIndex | None = None) -> None:
         self._seed = int.from_bytes(os.urandom(8)) if seed is None else operator.index(seed) % 2**64
         self._counter = itertools.count()
+        self._seeded_in = None if seed is None else current_trace()  # whose every call then starts it anew
 
     def _next_key(self) -> tuple[int, int]:
         return self._seed, next(self._counter)
@@ -49,7 +50,7 @@ class Generator:
     def _key(self) -> Sequence[Any]:
         """A seed and a counter. In a trace they are inputs, so that each call draws afresh."""
         trace = current_trace()
-        return self._next_key() if trace is None else trace.draw(self._key)
+        return self._next_key() if trace is None or trace is self._seeded_in else trace.draw(self._key)
 
     def _draw(self, op: Op, shape: ShapeLike, parameters: tuple[Any, Any], dtype: Any, device: Device) -> Tensor:
         default, allowed = (int, INTEGER) if op is INTEGERS else (float, FLOAT)
