@@ -1,11 +1,12 @@
 """Runs programs, and the conditions and loops inside them, on an executor of their own."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from eagre.devices.errors import cancelled
 from eagre.devices.failures import Failure
-from eagre.devices.instructions import Entry
+from eagre.devices.instructions import Entry, Step
 from eagre.devices.kernels.registry import Array, Kernel
 from eagre.devices.programs import COND, WHILE, Program
 from eagre.devices.transfers import HOST_TO_DEVICE
@@ -27,12 +28,19 @@ class Loaded:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.dying = program.last_uses()
+        self.runs = 0
+        self.shortcut: Callable[[Sequence[Any]], list[Array]] | None = None
+        self.has_custom_ops = any(runs_custom_ops(instruction.step) for instruction in program.instructions)
         self.entries: list[Entry] = []
         for step, output, operands in program.instructions:
             self.entries += [(0, step.encode(), output, *operands), *self.dying.get(output, ())]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Loaded, (self.program,)
+
+
+def runs_custom_ops(step: Step) -> bool:
+    return bool(step.custom) or any(isinstance(value, Loaded) and value.has_custom_ops for value in step.attrs.values())
 
 
 class Runner:
@@ -43,6 +51,12 @@ class Runner:
         self.is_cancelled = is_cancelled
 
     def __call__(self, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
+        loaded.runs += 1
+        if loaded.runs == 2:  # preparing one pays only for a program that runs again
+            loaded.shortcut = self._executor.hardware.shortcut(loaded.program, partial(self._run, loaded), inputs)
+        return loaded.shortcut(inputs) if loaded.shortcut else self._run(loaded, inputs)
+
+    def _run(self, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
         executor, store = self._executor, self._executor.store
         for id, value in enumerate(inputs):
             store.borrow(id, value)

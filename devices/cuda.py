@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
@@ -10,6 +10,7 @@ import cupyx
 import numpy as np
 
 from eagre.devices.compiler.gpu import GpuKernel
+from eagre.devices.cuda_graphs import Replay, is_capturable
 from eagre.devices.hardware import Hardware
 from eagre.devices.kernels import KernelSet, gpu
 from eagre.devices.memory import Memory
@@ -48,7 +49,19 @@ class CudaGpu(Hardware):
         super().__init__(memory_limit)
         self.kernels = KernelSet(cupy, gpu.kernels())
         self.memory = CudaMemory(memory_limit)
+        self._capturing = False
         cupyx.seterr(linalg="raise")  # for this thread, which runs the batches; only linear algebra waits for it
+
+    def shortcut(self, program: Program, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
+        if not is_capturable(program):
+            return None
+        self._capturing = True
+        try:
+            return Replay(cupy, run, inputs)
+        except Exception:  # the program still runs launch by launch
+            return None
+        finally:
+            self._capturing = False
 
     def can_compile(self) -> bool:
         return True
@@ -67,6 +80,8 @@ class CudaGpu(Hardware):
         return array.get(out=cupyx.empty_pinned(array.shape, array.dtype))
 
     def synchronize(self) -> None:
+        if self._capturing:  # CUDA forbids it then, and the capture began with a wait of its own
+            return
         try:
             cupy.cuda.runtime.deviceSynchronize()
         except cupy.cuda.runtime.CUDARuntimeError as error:  # it is sticky: only a new process can go on

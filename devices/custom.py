@@ -24,6 +24,10 @@ class CustomKernels:
     def forget(self, key: str) -> None:
         self._functions.pop(key, None)
 
+    def exposes_inputs(self, step: Step) -> bool:
+        """Whether users' code may see the step's inputs, and so keep them."""
+        return self._open(str(step.custom)).has_custom_ops if step.op == CALL else calls.runs_custom_ops(step)
+
     def find(self, step: Step) -> Kernel:
         if step.op == CALL:
             return Kernel(partial(calls.call, loaded=self._open(str(step.custom))), may_view=True, runs_programs=True)

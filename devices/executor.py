@@ -143,7 +143,7 @@ class Executor:
         ids = range(first, first + len(step.outputs))
         separate = self.hardware.has_own_memory
         try:
-            if step.custom and not prepared.kernel.runs_programs:
+            if prepared.exposes_inputs:
                 for source in sources:
                     self.store.expose(source)
             if separate:

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -32,6 +32,10 @@ class Hardware:
         self.kernels = self.host_kernels = numpy_kernels()
         self.memory = Memory(memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
         self.workers = Workers()
+
+    def shortcut(self, program: Program, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
+        """A quicker function that does what `run` does with a program's inputs, if the hardware has one."""
+        return None
 
     def can_compile(self) -> bool:
         return _has_numba()

@@ -23,7 +23,7 @@ _MIN_BLOCKS = 4  # a smaller array stays in the cache anyway
 
 
 class Prepared:
-    __slots__ = ("kernel", "nbytes", "on_block", "positions", "quick", "step", "xp")
+    __slots__ = ("exposes_inputs", "kernel", "nbytes", "on_block", "positions", "quick", "step", "xp")
 
     def __init__(self, step: Step, hardware: Hardware, custom: CustomKernels) -> None:
         kernels = hardware.host_kernels if step.on_host else hardware.kernels
@@ -35,6 +35,7 @@ class Prepared:
             self.kernel = fused_kernel(step.attrs["body"], hardware)
         else:
             self.kernel = CONTROL_FLOW.get(step.op) or kernels.kernels[step.op]
+        self.exposes_inputs = custom.exposes_inputs(step)
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
         self.quick = self._bind_quick()

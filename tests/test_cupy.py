@@ -9,9 +9,12 @@ import warnings
 
 import pytest
 
+import eagre as eg
 from eagre.actors import nodes
 from eagre.devices import kernels
+from eagre.devices.cuda_graphs import is_capturable
 from eagre.devices.kernels.elementwise import UFUNCS
+from eagre.engine.functions.executable import executable_for
 
 DEVICES = pathlib.Path(kernels.__file__).parent.parent
 
@@ -58,6 +61,7 @@ def test_cupy_has_every_function_that_the_kernels_name():
 @needs_cupy
 def test_a_sticky_cuda_error_ends_the_device():
     program = """
+import types
 import cupy
 from eagre.devices.cuda import CudaGpu
 
@@ -65,7 +69,7 @@ def illegal_address():
     raise cupy.cuda.runtime.CUDARuntimeError(700)
 
 cupy.cuda.runtime.deviceSynchronize = illegal_address
-CudaGpu.synchronize(None)
+CudaGpu.synchronize(types.SimpleNamespace(_capturing=False))
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
     assert ended.returncode == 1 and "ends after a CUDA error: cudaErrorIllegalAddress" in ended.stderr
@@ -78,3 +82,22 @@ def test_a_gpu_without_cupy_gets_one_warning_that_names_the_extra(monkeypatch):
     with pytest.warns(UserWarning, match=r"eagre\[cuda12\]") as caught:
         listed = [nodes.devices_of(table, "here", "a session", nodes.Layout(1, 1, None, 0)) for _ in range(2)]
     assert len(caught) == 1 and [info.name.type for info in listed[1]] == ["CPU"]
+
+
+def test_only_programs_of_small_plain_kernels_become_cuda_graphs(ctx):
+    def capturable(step, size=16, count=20):
+        f = eg.function(lambda x: functools.reduce(lambda x, _: step(x), range(count), x))
+        x = eg.ones(size)
+        (stage,) = executable_for(ctx, f.get_concrete_function(x).flow, [x]).stages
+        return is_capturable(stage.program)
+
+    assert capturable(lambda x: x + 1)
+    assert not capturable(lambda x: x + 1, count=2) and not capturable(lambda x: x + 1, size=1 << 20)
+    assert not capturable(lambda x: x**x) and not capturable(eg.check_numerics)  # these wait for the card
+
+
+@pytest.mark.gpu
+def test_a_long_function_of_small_ops_is_right_on_every_call(gpu):
+    f = eg.function(lambda x: functools.reduce(lambda x, _: x + 1, range(50), x))
+    results = [f(eg.full(16, float(start), device="GPU:0")) for start in range(5)]
+    assert [result[0].item() for result in results] == [50, 51, 52, 53, 54]

@@ -82,9 +82,11 @@ def test_a_kernels_exception_keeps_its_type_and_both_stacks(ctx):
         assert "in broken" in str(caught.value) and "broken(1, how=how)" in str(caught.value)
 
 
-def test_a_kernel_can_neither_change_nor_share_a_tensor(ctx):
+@pytest.mark.parametrize("wrap", [lambda op: op, eg.function], ids=["eager", "traced"])
+def test_a_kernel_can_neither_change_nor_share_a_tensor(ctx, wrap):
     kept = []
 
+    @wrap
     @eg.custom_op
     def hoard(x):
         kept.append(x)
