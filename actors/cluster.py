@@ -21,6 +21,7 @@ from eagre.actors.scheduler_state import DeviceStarted, Event
 from eagre.devices.answers import unpack
 from eagre.devices.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
 
+_worker: Any = global_worker
 SLICE_SECONDS = 0.1  # Ray notices Ctrl-C late, so no single wait lasts longer
 
 
@@ -49,7 +50,7 @@ class Reply:
         `ray.get` ends in this call, after checks that add a twentieth to a small op's round trip.
         """
         try:
-            ((data, kind, _),) = global_worker.core_worker.get_objects([self.ref], int(timeout * 1000))
+            ((data, kind, _),) = _worker.core_worker.get_objects([self.ref], int(timeout * 1000))
         except ray.exceptions.GetTimeoutError:
             return None
         return unpack(data.to_pybytes()) if kind == OBJECT_METADATA_TYPE_RAW else None

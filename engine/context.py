@@ -75,6 +75,9 @@ class Context:
         self._closed: str | None = None
         self._lock = threading.Lock()
         self._variables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Held from a variable's read to the assignment that follows. One for all, since Ctrl-C can leave
+        # a lock held unless a plain `with` takes it.
+        self._assigning = threading.RLock()
         self._functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._random = (int.from_bytes(os.urandom(8)), itertools.count())
 

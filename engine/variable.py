@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any, Self
 
 from eagre.devices.dtypes import as_dtype
@@ -52,7 +50,7 @@ class Variable(Tensor):
     def _settle(self, beside: Value, spec: Spec) -> None:
         self._owner, self._home = beside.context, beside.kind.with_spec(beside.runtime, spec)
         self._current = self._good = None
-        self._lock = threading.RLock()
+        self._lock = self._owner._assigning
         self._owner._variables[id(self)] = self
 
     @property
@@ -121,15 +119,6 @@ class Variable(Tensor):
 Variable.__module__ = "eagre"
 
 
-@contextmanager
-def locked(variables: Sequence[Variable]) -> Iterator[None]:
-    """Keeps other threads from assigning between a read of these variables and the assignment that follows."""
-    with ExitStack() as locks:
-        for variable in sorted(variables, key=id):
-            locks.enter_context(variable._lock)
-        yield
-
-
 def assign_together(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
     """Assigns values that already have the variables' specs. Ctrl-C leaves all of them assigned, or none.
 
@@ -141,7 +130,7 @@ def assign_together(variables: Sequence[Variable], values: Sequence[Tensor]) -> 
                 variable, value if current_scope.get().interpreter is trace else manipulation.stop_gradient(value)
             )
     elif variables:
-        with locked(variables), init_scope():
+        with variables[0]._lock, init_scope():
             changes = [
                 (variable, slot, value)
                 for variable, new in zip(variables, values, strict=True)

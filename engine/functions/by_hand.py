@@ -14,7 +14,7 @@ from eagre.engine.functions.tracing import Trace
 from eagre.engine.ops import arguments, creation
 from eagre.engine.scope import current_trace
 from eagre.engine.tensor import Tensor, TensorLike
-from eagre.engine.variable import assign_together, locked
+from eagre.engine.variable import assign_together
 
 _MAX_CACHED = 16
 
@@ -73,7 +73,7 @@ class Graph:
                 self._flows.clear()
             self._flows[key] = self._without_unused_placeholders(passes.optimized(flow))
         flow = self._flows[key]
-        with trace.context.as_default(), locked(variables):
+        with trace.context.as_default(), trace.context._assigning:
             outputs = executable.run(trace.context, flow, self._fed(flow, feeds or {}) + trace.supplied())
             assign_together(variables, outputs[len(wanted) :])
         return structure.unflatten(outputs[: len(wanted)])

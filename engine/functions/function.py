@@ -19,7 +19,7 @@ from eagre.engine.functions.tracing import Trace, host_kind
 from eagre.engine.ops import creation
 from eagre.engine.shapes import TensorSpec
 from eagre.engine.tensor import Tensor
-from eagre.engine.variable import Variable, assign_together, locked
+from eagre.engine.variable import Variable, assign_together
 
 MAX_TRACES = 64  # for each function; the one least recently used goes
 _RETRACES_BEFORE_WARNING = 5
@@ -125,7 +125,7 @@ class ConcreteFunction:
         if not all(isinstance(x, Tensor) for x in call.inputs):
             raise TypeError("a TensorSpec has no data: pass it to get_concrete_function, and call with tensors")
         trace = self._trace
-        with locked(self._variables) if self._variables else nullcontext():
+        with trace.context._assigning if self._variables else nullcontext():
             outputs = executable.run(trace.context, self.flow, [*call.inputs, *trace.supplied()])
             assign_together(self._variables, outputs[len(outputs) - len(self._variables) :])
         for position, output in zip(self._updated, outputs[self._returned :], strict=False):

@@ -123,7 +123,6 @@ def test_a_late_node_appears_and_its_gpus_are_reserved_and_shared(cluster, conte
     with contextlib.closing(eg.Context()) as other, other.as_default():
         assert card_of(1) == cards[1] != cards[0]
     assert ray.available_resources().get("GPU", 0) == 0
-    cluster.remove_node(node)
 
 
 @pytest.mark.parametrize("fault", ["absent", "other version"])
