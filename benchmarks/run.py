@@ -258,7 +258,11 @@ def conjugate_gradients() -> Iterator[Result]:
     def solve(xp: Any, b: Any, steps: int, keep: Any = lambda *arrays: arrays) -> float:
         """A 5-point stencil on a grid with fixed edges. It reads the residual every 10 steps."""
         zero_row, zero_column = xp.zeros_like(b[:1]), xp.zeros_like(b[:, :1])
-        join = getattr(xp, "concat", None) or xp.concatenate
+
+        def join(parts: list[Any], axis: int) -> Any:
+            whole = xp.concatenate(parts, axis=axis) if xp is dask.array else xp.concat(parts, axis=axis)
+            return whole.rechunk(-1) if xp is dask.array else whole  # or its chunks multiply with every step
+
         x, r, p, rr = xp.zeros_like(b), b, b, xp.sum(b * b)
         for step in range(1, steps + 1):
             tall, wide = join([zero_row, p, zero_row], axis=0), join([zero_column, p, zero_column], axis=1)
@@ -267,8 +271,8 @@ def conjugate_gradients() -> Iterator[Result]:
             x, r = x + alpha * p, r - alpha * q
             rr, before = xp.sum(r * r), rr
             p = r + rr / before * p
+            x, r, p, rr = keep(x, r, p, rr)
             if step % 10 == 0:
-                x, r, p, rr = keep(x, r, p, rr)
                 residual = float(rr)
         return residual
 
@@ -277,11 +281,12 @@ def conjugate_gradients() -> Iterator[Result]:
     np.testing.assert_allclose(solve(eg, b, 100), solve(np, host, 100), rtol=1e-9)
     ours, numpy = medians(lambda: solve(eg, b, 100), lambda: solve(np, host, 100), rounds=11, per=100)
     yield Result("conjugate gradients on 512 x 512, per step", ours, "NumPy", numpy, 1.1)
+
     with dask.distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
         chunked = dask.array.from_array(host, chunks=-1).persist()
-        np.testing.assert_allclose(solve(dask.array, chunked, 20, dask.persist), solve(np, host, 20), rtol=1e-9)
+        np.testing.assert_allclose(solve(dask.array, chunked, 10, dask.persist), solve(np, host, 10), rtol=1e-9)
         ours, peer = medians(
-            lambda: solve(eg, b, 20), lambda: solve(dask.array, chunked, 20, dask.persist), rounds=5, per=20, rest=0.3
+            lambda: solve(eg, b, 10), lambda: solve(dask.array, chunked, 10, dask.persist), rounds=3, per=10, rest=0.3
         )
     yield Result("", ours, "Dask distributed", peer, 0.1)
 

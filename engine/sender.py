@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 BATCH_ENTRIES = 3072  # ops and frees
 _ALERT_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
 _IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
-_ALERT_TICKS = 20
+_ALERT_TICKS = 4  # few, as each takes a core from a running kernel for a moment
 
 T = TypeVar("T")
 
@@ -163,7 +163,7 @@ class Sender:
                 quiet_ticks = 0 if rung or self.log else quiet_ticks + 1
                 self._drain(flush=not rung)
                 for lane in self.lanes:
-                    if (last := lane.retire(ask=quiet_ticks > 1)) is not None:
+                    if (last := lane.retire(ask=self._idle)) is not None:
                         self._notice_death(last)
                 if self._blocker() is None and quiet_ticks > _ALERT_TICKS:
                     self._idle, self.attention = True, -1
