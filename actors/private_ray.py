@@ -19,6 +19,7 @@ QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working directory
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it aborts the process after a handled SIGTERM
+    "RAY_worker_niceness": "0",  # devices do the program's work, so they must not yield to its waiting threads
 }
 _QUIET_CONSTANTS = {
     "ENABLE_RAY_CLUSTER": False,
