@@ -8,13 +8,17 @@ import numpy as np
 from eagre.devices.instructions import INLINE_BYTES, Request
 
 
+class _Large(list[Any]):
+    """Ray pickles this whole. A plain list it takes apart with msgpack, and long ones came back mixed up."""
+
+
 def pack(answer: Any, request: Request | None) -> Any:
     if answer is None or request is None or request.method in ("export", "publish"):
         return answer
     if request.method != "fetch":
         return pickle.dumps((answer, False), 5)
     if sum([value.nbytes for value in answer]) > INLINE_BYTES:
-        return answer
+        return _Large(answer)
     # Pickling an array takes ten times as long as pickling its parts.
     return pickle.dumps(([(a.shape, a.dtype.str, a.tobytes()) if _is_plain(a) else a for a in answer], True), 5)
 
