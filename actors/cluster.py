@@ -6,6 +6,7 @@ Only a client's sender thread calls `Cluster`. Any thread may wait on a `Reply`,
 import atexit
 import pickle
 import time
+from collections import OrderedDict
 from typing import Any
 
 import ray
@@ -113,7 +114,7 @@ class Cluster:
     def run(self, device: str, payload: bytes, refs: dict[int, Any]) -> Reply:
         """Sends a batch. A lone `bytes` argument passes Ray's serializer untouched."""
         # `run.remote()` ends in this call, after wrappers that add a twentieth to a small op's round trip.
-        arguments = [payload, refs] if refs else [payload]
+        arguments = [payload, OrderedDict(refs)] if refs else [payload]  # pickled whole, as large answers are
         call = self._devices[device]._actor_method_call
         return Reply(self, call("run", arguments, num_returns=1, max_task_retries=0, enable_task_events=False))
 
