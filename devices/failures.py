@@ -17,10 +17,12 @@ class Site(NamedTuple):
     lineno: int
     function: str
     source: str
+    library: "Site | None" = None  # if this line called a library, the line there that called eagre
 
     def __str__(self) -> str:
         where = f'  File "{self.filename}", line {self.lineno}, in {self.function}'
-        return f"{where}\n    {self.source}" if self.source else where
+        text = f"{where}\n    {self.source}" if self.source else where
+        return f"{text}\n{self.library}" if self.library else text
 
 
 # Told when one of a client's failures reaches a user in this process, by whatever route.

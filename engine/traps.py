@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.dtypes import INEXACT, dtype_name
-from eagre.engine.sites import issuing_frame
+from eagre.engine.sites import frame_outside
 
 _ITEM_ASSIGNMENTS = ("STORE_SUBSCR", "STORE_SLICE")
 
@@ -50,7 +50,7 @@ def warn_if_narrowed(source: Any, target: Any) -> None:
 
 def _warn(message: str) -> None:
     frame: Any = sys._getframe()
-    issuer, level = issuing_frame(frame), 1
+    issuer, level = frame_outside(frame), 1
     while frame is not issuer:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
