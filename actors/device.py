@@ -41,12 +41,6 @@ class Device:
         self._streams: dict[str, Stream] = {}
         self.share_cores(self._options.info.share)
 
-    def define(self, client: str, definitions: dict[str, bytes]) -> None:
-        self._stream(client).executor.define(definitions)
-
-    def forget(self, client: str, key: str) -> None:
-        self._stream(client).executor.forget(key)
-
     def run(self, payload: bytes, refs: dict[int, Any] | None = None) -> Any:
         """Runs a batch. `refs` are nested, so that Ray neither waits for them nor skips the call for them."""
         batch = Batch.decode(payload)

@@ -68,13 +68,22 @@ class Request(NamedTuple):
 class Batch(NamedTuple):
     client: str
     number: int
-    entries: list[Entry]
-    request: Request | None
+    entries: list[Any]  # before it is encoded, it may also hold bundles
+    request: Request | None = None
+    definitions: dict[str, bytes] | None = None  # of the kernels and variants that the device lacks, by key
+    forgotten: tuple[str, ...] = ()  # the keys of kernels that no later batch uses
 
-    def encode(self) -> bytes:
-        return pickle.dumps((*self[:3], self.request and tuple(self.request)), 5)
+    def encode(self, *, bundled: bool = False) -> bytes:
+        return pickle.dumps((bundled, *self[:3], self.request and tuple(self.request), *self[4:]), 5)
 
     @staticmethod
     def decode(payload: bytes) -> "Batch":
-        client, number, entries, request = pickle.loads(payload)
-        return Batch(client, number, entries, request and Request(*request))
+        bundled, client, number, entries, request, *kernels = pickle.loads(payload)
+        if bundled:
+            entries = [entry for part in entries for entry in (pickle.loads(part) if type(part) is bytes else [part])]
+        return Batch(client, number, entries, request and Request(*request), *kernels)
+
+
+def bundle(entries: list[Entry]) -> bytes:
+    """Entries that several devices get, pickled once for all."""
+    return pickle.dumps(entries, 5)

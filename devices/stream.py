@@ -19,7 +19,11 @@ class Stream:
         self._overtaken: set[int] = set()  # later batches whose requests are answered already
 
     def run(self, batch: Batch, receive: Receive) -> Any:
+        if batch.definitions:
+            self.executor.define(batch.definitions)
         self.executor.run(batch.entries, receive)
+        for key in batch.forgotten:
+            self.executor.forget(key)
         with self._claims:
             self._reached = batch.number
             if batch.request is None or batch.number in self._overtaken:

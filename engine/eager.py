@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Record, Request, Role, Step
+from eagre.devices.instructions import OPERANDS, RECEIVE, STEP, Record, Role, Step
 from eagre.devices.transfers import direction_between
 from eagre.engine.context import Context, placement_logger
-from eagre.engine.lane import Lane
+from eagre.engine.lane import Lane, Shipment
 from eagre.engine.op import Op
 from eagre.engine.planning import Plan, warn_of_moves
 from eagre.engine.reading import resolve_specs
@@ -38,12 +39,11 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
         placement_logger.info("%s runs on %s: %s", op.name, step.device, step.reason)
 
     if op.host_data and type(inputs[0]) is Stored:
-        stored = inputs[0]
-        outputs = [_receive(context, plan.code, plan.kinds[0], None, lambda: stored.ref, stored.nbytes)]
-        if (
-            stored.nbytes and plan.kinds[0].spec.dtype.kind != "O"
-        ):  # an upload, whose reference also serves moves and `object_ref()`
-            outputs[0].ref = stored.ref
+        ref, nbytes = inputs[0]
+        shipment = Shipment(ref, nbytes or plan.kinds[0].spec.nbytes, is_upload=nbytes > 0)
+        outputs = [_receive(context, plan.code, plan.kinds[0], None, lambda: shipment)]
+        if shipment.is_upload and plan.kinds[0].spec.dtype.kind != "O":  # it also serves moves and `object_ref()`
+            outputs[0].ref = ref
     else:
         operands = [value.id if type(value) is Value else value for value in inputs]
         outputs, record = _prepare(context, plan.code, plan.kinds, operands)
@@ -72,17 +72,10 @@ def _prepare(
     return values, values[0].record
 
 
-def _receive(context: Context, code: bytes, kind: Kind, operand: Any, ref: Callable[[], Any], nbytes: int) -> Value:
-    """Commits an op whose value comes by an object reference, which `ref` gives on the sender thread."""
+def _receive(context: Context, code: bytes, kind: Kind, operand: Any, ship: Callable[[], Shipment]) -> Value:
+    """Commits an op whose value is shipped. `ship` runs on the sender thread."""
     (value,), record = _prepare(context, code, [kind], [operand])
-    lane = kind.lane
-
-    def enqueue() -> None:
-        lane.refs[record[OUTPUT]] = ref()
-        lane.ref_bytes += nbytes
-        lane.entries.append(record)
-
-    value.runtime.sender.post(enqueue)
+    value.runtime.sender.post(lambda: kind.lane.receive(record, ship()))
     return value
 
 
@@ -121,7 +114,8 @@ def _move(plan: Plan, source: Value) -> Value:
     code = step._replace(on_host=kind.on_host).encode()
     uploaded = getattr(source, "ref", None) if origin.host_data else None
 
-    def export() -> Any:
-        return uploaded or sender.send(origin.lane, Request("export", (id, direction))).reply.ref
-
-    return _receive(source.context, code, kind, id, export, origin.spec.nbytes)
+    if uploaded is not None:
+        return _receive(source.context, code, kind, id, partial(Shipment, uploaded, origin.spec.nbytes, is_upload=True))
+    return _receive(
+        source.context, code, kind, id, partial(sender.export, origin.lane, id, direction, origin.spec.nbytes)
+    )

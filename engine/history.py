@@ -1,42 +1,78 @@
 """The provenance log: the batches that were sent, kept as they were sent, within a budget."""
 
 from collections import deque
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from eagre.devices.instructions import OUTPUT, STEP, Batch, Record, Step
+from eagre.engine.lane import Lane, Shipment
 
 BUDGET_BYTES = 24 * 1024 * 1024  # about a million small ops
-_SEGMENT_OVERHEAD = 200
+_SEGMENT_OVERHEAD = 300
+_SHIPMENT_OVERHEAD = 2000  # Ray's own records of an object
 
 
 class Segment(NamedTuple):
+    """A batch, and all that it takes to run it again."""
+
+    lane: Lane
+    number: int
     below: int  # every id in it is lower
     payload: bytes
+    imports: dict[int, Shipment]  # by the id that each receives
+    export: Shipment | None  # what its request gave
+
+    @property
+    def weight(self) -> int:
+        return len(self.payload) + _SEGMENT_OVERHEAD + _SHIPMENT_OVERHEAD * len(self.imports)
 
 
 class History:
-    """Bytes cost the garbage collector nothing and pin no device buffer. Only the sender thread uses this."""
+    """Bytes cost the garbage collector nothing and pin no device buffer. Only the sender thread changes this."""
 
     def __init__(self, budget: int = BUDGET_BYTES) -> None:
-        self._budget = budget
-        self._segments: deque[Segment] = deque()
-        self._bytes = 0
-        self._cut = 0  # records with lower ids may be gone
+        self.budget = budget
+        self.recent: list[Segment] = []  # since the last cut, so they can be run again
+        self.recent_weight = 0
+        self.pinned = 0  # the bytes of their imports
+        self._older: deque[Segment] = deque()  # without their imports, so they can only be read
+        self._older_weight = 0
+        self._dropped_below = 0  # records with lower ids may be gone
         self._opened: dict[int, Record] = {}  # the segment last searched: a walk stays near it
 
-    def add(self, below: int, payload: bytes) -> None:
-        self._segments.append(Segment(below, payload))
-        self._bytes += len(payload) + _SEGMENT_OVERHEAD
-        while self._bytes > self._budget:
-            dropped = self._segments.popleft()
-            self._bytes -= len(dropped.payload) + _SEGMENT_OVERHEAD
-            self._cut = dropped.below
+    def __iter__(self) -> Iterator[Segment]:
+        """In the order of sending."""
+        return chain(self._older, self.recent)
+
+    def add(self, segment: Segment) -> None:
+        self.recent.append(segment)
+        self.recent_weight += segment.weight
+        for shipment in segment.imports.values():
+            self.pinned += shipment.nbytes
+        self._trim()
+
+    def cut(self, count: int) -> None:
+        """Lets go of what the first `count` recent segments would need to run again."""
+        older = [segment._replace(imports={}, export=None) for segment in self.recent[:count]]
+        self._older += older
+        self._older_weight += sum(segment.weight for segment in older)
+        self.recent = self.recent[count:]
+        self.recent_weight = sum(segment.weight for segment in self.recent)
+        self.pinned = sum(shipment.nbytes for segment in self.recent for shipment in segment.imports.values())
+        self._trim()
+
+    def _trim(self) -> None:
+        while self._older and self._older_weight + self.recent_weight > self.budget:
+            dropped = self._older.popleft()
+            self._older_weight -= dropped.weight
+            self._dropped_below = dropped.below
 
     def find(self, id: int) -> Record | None:
-        """The record of the op that made a value; `None` if it lies beyond the cut."""
-        if id < self._cut:
+        """The record of the op that made a value; `None` if it has been dropped."""
+        if id < self._dropped_below:
             return None
-        segments = (segment for segment in self._segments if id < segment.below)
+        segments = (segment for segment in self if id < segment.below)
         while id not in self._opened:
             if (segment := next(segments, None)) is None:
                 return None

@@ -6,6 +6,7 @@ So a context lives exactly as long as its users.
 
 import os
 import threading
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +17,7 @@ from eagre.actors.placement import Placement, Question
 from eagre.devices import failures
 from eagre.devices.errors import UnavailableError
 from eagre.devices.failures import Failure
-from eagre.engine.lane import Call, Lane
+from eagre.engine.lane import Call, Group, Lane
 from eagre.engine.options import Options
 from eagre.engine.promise import FOREVER, Deadline
 from eagre.engine.sender import Sender
@@ -72,13 +73,19 @@ class Runtime:
         self.plans = {}
 
     def lane(self, device: str) -> Lane:
-        if device not in self._lanes:
-            with self._lane_lock:
-                lanes = self.sender.lanes
-                if not any(lane.device == device for lane in lanes):
-                    lanes.append(Lane(len(lanes), device))
-                self._lanes = {lane.device: lane for lane in lanes}
-        return self._lanes[device]
+        return self._lanes.get(device) or self._add_lane(device, lambda index: Lane(index, device))
+
+    def group(self, name: str, members: Sequence[Lane]) -> Lane:
+        """The lane of a parallel device."""
+        return self._lanes.get(name) or self._add_lane(name, lambda index: Group(index, name, members))
+
+    def _add_lane(self, name: str, make: Callable[[int], Lane]) -> Lane:
+        with self._lane_lock:
+            lanes = self.sender.lanes
+            if not any(lane.device == name for lane in lanes):
+                lanes.append(make(len(lanes)))
+            self._lanes = {lane.device: lane for lane in lanes}
+        return self._lanes[name]
 
     def place(self, question: Question) -> Placement:
         placements = self._placements

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from eagre.devices import variants
 from eagre.devices.errors import FailedPreconditionError, UnavailableError
 from eagre.devices.instructions import LANE, OUTPUT, Batch, Record, Request
-from eagre.engine.history import History
-from eagre.engine.lane import Call, Lane
+from eagre.engine.history import History, Segment
+from eagre.engine.lane import Call, Lane, Shipment
 from eagre.engine.promise import Promise
 
 if TYPE_CHECKING:
@@ -112,32 +112,48 @@ class Sender:
 
     # For the sender thread.
 
-    def send(self, lane: Lane, request: Request | None = None) -> Call:
+    def send(self, lane: Lane, request: Request | None = None, export: Shipment | None = None) -> Call:
         """Sends a lane's pending entries as one batch."""
         if not lane.started:
             self._start_device(lane)
-        if len(lane.defined) < len(lane.kernels) + len(variants.shipped):
-            missing = {key: code for key, code in (lane.kernels | variants.shipped).items() if key not in lane.defined}
-            self.cluster.call(lane.device, "define", self.client, missing)
-            lane.defined.update(missing)
-        payload = Batch(self.client, lane.sent + 1, lane.entries, request).encode()
-        if lane.entries:
-            self.history.add(next(self.ids), payload)
-        return lane.launch(self.cluster.run(lane.device, payload, lane.refs), len(payload), awaited=request is not None)
+        lane.catch_up()
+        batch = Batch(self.client, lane.sent + 1, lane.entries, request, *self._changed_kernels(lane))
+        payload = batch.encode(bundled=bool(lane.groups))
+        reply = self.cluster.run(lane.device, payload, {id: shipment.ref for id, shipment in lane.imports.items()})
+        if lane.entries or export or batch.definitions or batch.forgotten:
+            self.history.add(Segment(lane, batch.number, next(self.ids), payload, lane.imports, export))
+        return lane.launch(reply, len(payload), awaited=request is not None)
+
+    def export(self, lane: Lane, id: int, direction: str, nbytes: int) -> Shipment:
+        """Has a device give out a value, for `Lane.receive`. Both must happen in one job, so that no cut parts them."""
+        shipment = Shipment(None, nbytes, lane)
+        shipment.ref = self.send(lane, Request("export", (id, direction)), shipment).reply.ref
+        return shipment
 
     def forget(self, lane: Lane, key: str) -> None:
         """Drops a kernel whose op is gone, once the ops that use it have been sent."""
-        if lane.has_ops():
-            self.send(lane)
-        del lane.kernels[key]
-        if lane.started and key in lane.defined:
-            self.cluster.call(lane.device, "forget", self.client, key)
-        lane.defined.discard(key)
+        if lane.active:
+            lane.forgotten.append(key)
+        else:
+            lane.kernels.pop(key, None)
 
     def flush(self) -> None:
         for lane in self.lanes:
-            if lane.entries and lane.active:
+            lane.catch_up()
+            if (lane.entries or lane.forgotten) and lane.active:
                 self.send(lane)
+
+    def _changed_kernels(self, lane: Lane) -> tuple[dict[str, bytes] | None, tuple[str, ...]]:
+        """The definitions that the device lacks, and the keys of those that it can drop."""
+        if len(lane.defined) == len(lane.kernels) + len(variants.shipped) and not lane.forgotten:
+            return None, ()
+        missing = {key: code for key, code in (lane.kernels | variants.shipped).items() if key not in lane.defined}
+        forgotten, lane.forgotten = tuple(lane.forgotten), []
+        lane.defined.update(missing)
+        lane.defined.difference_update(forgotten)
+        for key in forgotten:
+            lane.kernels.pop(key, None)
+        return missing, forgotten
 
     def _relieve(self) -> Call | None:
         self.flush()
@@ -162,6 +178,8 @@ class Sender:
                 self.cluster.check()
                 quiet_ticks = 0 if rung or self.log else quiet_ticks + 1
                 self._drain(flush=not rung)
+                if 2 * self.history.recent_weight > self.history.budget or self.history.pinned > 1 << 29:
+                    self.history.cut(len(self.history.recent))
                 for lane in self.lanes:
                     if (last := lane.retire(ask=self._idle)) is not None:
                         self._notice_death(last)
@@ -193,7 +211,8 @@ class Sender:
         count = len(self.log)
         entries = self.log[:count]
         del self.log[:count]
-        queues = [lane.entries.append for lane in self.lanes]  # a lane is listed before any op names it
+        # A lane is listed before any op names it.
+        queues = [lane.add if lane.groups else lane.entries.append for lane in self.lanes]
         release = self.live.pop
         for entry in entries:
             if type(entry) is tuple:
@@ -209,5 +228,5 @@ class Sender:
                 entry()
         # Frees alone wait for the timer: sent at once, they would double the calls of a loop that reads.
         for lane in self.lanes:
-            if lane.entries and ((flush and lane.started) or lane.has_ops()):
+            if lane.has_ops() or (flush and lane.started and (lane.entries or lane.forgotten)):
                 self.send(lane)

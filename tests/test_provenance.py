@@ -8,7 +8,7 @@ from helpers import CPU0, CPU1, failing, memory_meter
 
 import eagre as eg
 from eagre.devices.instructions import Batch
-from eagre.engine.history import History
+from eagre.engine.history import History, Segment
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -91,7 +91,8 @@ def test_past_its_budget_the_log_is_cut_but_live_tensors_keep_their_records(ctx,
 
 
 def test_the_log_lets_go_of_old_batches():
-    history, payloads = History(budget=10_000), [Batch("client", n, [n] * 100, None).encode() for n in range(1000)]
-    for below, payload in enumerate(payloads):
-        history.add(below, payload)
-    assert 0 < sum(len(segment.payload) for segment in history._segments) <= 10_000
+    history = History(budget=10_000)
+    for n in range(1000):
+        history.add(Segment(None, n, n, Batch("client", n, [n] * 100).encode(), {}, None))
+        history.cut(1)
+    assert 0 < sum(len(segment.payload) for segment in history) <= 10_000
