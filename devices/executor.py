@@ -13,7 +13,7 @@ from eagre.devices.calls import FailedInside, Runner
 from eagre.devices.failures import Diagnosis, Failure, diagnose
 from eagre.devices.fusion import Run
 from eagre.devices.hardware import Hardware
-from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Role, Step
+from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Step
 from eagre.devices.liveness import last_uses
 from eagre.devices.memory import LARGE
 from eagre.devices.prepared import Prepared, PreparedSteps
@@ -35,6 +35,8 @@ class Executor:
         self.transfers = Transfers(hardware)
         self.cancel_below = 0  # ops with lower ids are cancelled; another thread sets it
         self.failures: list[Failure] = []  # root causes that the scheduler has not acknowledged
+        self.cancelled: list[int] = []  # the ids of the ops that a cancellation has stopped
+        self.running = memoryview(bytearray(8)).cast("q")  # the id of the latest op to start
         self._prepared = PreparedSteps(hardware)
         self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
         self._entries: Sequence[Entry] = ()
@@ -83,7 +85,7 @@ class Executor:
     def _run_entries(self, entries: Sequence[Entry], receive: Receive) -> None:
         self._entries = entries
         memory, values, buffers = self.store.memory, self.store.values, self.store.buffers
-        steps = self._prepared
+        steps, running = self._prepared, self.running
         entry: Any
         remaining = iter(entries)
         for entry in remaining:
@@ -94,7 +96,8 @@ class Executor:
                     memory.current -= values.pop(entry).nbytes
                 continue
             prepared = steps[entry[STEP]]
-            quick, id = prepared.quick, entry[OUTPUT]
+            running[0] = id = entry[OUTPUT]
+            quick = prepared.quick
             current = memory.current + prepared.nbytes
             # A new peak takes the careful path, which also checks the limit.
             if quick is not None and current <= memory.peak and id >= self.cancel_below:
@@ -104,6 +107,8 @@ class Executor:
                     continue
                 except Exception:  # the careful path finds out why
                     pass
+            if prepared.is_ordinary and self._run_ordinary(prepared, entry):
+                continue
             if prepared.on_block and (done := self._run_in_blocks(len(entries) - length_hint(remaining) - 1)):
                 list(islice(remaining, done - 1))
             else:
@@ -111,6 +116,28 @@ class Executor:
             if self._call_is_cancelled is not None and self.failures:
                 break
         self._entries, self._dying = (), None
+
+    def _run_ordinary(self, prepared: Prepared, record: Record) -> bool:
+        """Runs an op to which nothing unusual happens. Otherwise it changes nothing, and returns false."""
+        values, operands, sources = self.store.values, list(record[OPERANDS:]), []
+        for position in prepared.positions:
+            sources.append(source := record[position])
+            value = operands[position - OPERANDS] = values.get(source)
+            if type(value) is not np.ndarray:
+                return False
+        if self._is_cancelled(record[OUTPUT]):
+            return False
+        try:
+            result = prepared.call(*operands)
+            if type(result) is list:
+                return False
+            result = np.asarray(result)
+            if (result.dtype, result.shape) != prepared.step.outputs[0]:
+                return False
+            self.store.put(record[OUTPUT], result, sources)
+        except Exception:
+            return False
+        return True
 
     def _run_in_blocks(self, start: int) -> int:
         """Fuses the elementwise ops from this position on, if that pays. Returns how many entries it has done."""
@@ -136,10 +163,9 @@ class Executor:
         step, first = prepared.step, record[OUTPUT]
         sources = prepared.input_ids(record)
         dying = self._dying_inputs(first) if prepared.nbytes >= LARGE else ()
-        operands = [
-            self.value(operand) if role is Role.VALUE else operand
-            for role, operand in zip(step.roles, record[OPERANDS:], strict=True)
-        ]
+        operands = list(record[OPERANDS:])
+        for position in prepared.positions:
+            operands[position - OPERANDS] = self.store.values.get(record[position], self._loss)
         ids = range(first, first + len(step.outputs))
         separate = self.hardware.has_own_memory
         try:
@@ -196,15 +222,16 @@ class Executor:
             results = self._call(prepared, operands, dying)
             if step.op == "constant":
                 self.transfers.count(HOST_TO_DEVICE, prepared.nbytes)
-        if not isinstance(results, list | tuple):
-            results = [results]
+        if not isinstance(results, (list, tuple)):
+            (spec,) = step.outputs
+            return [_checked(prepared.xp, results, spec)]
         return [_checked(prepared.xp, result, spec) for result, spec in zip(results, step.outputs, strict=True)]
 
     def _obstacle(self, prepared: Prepared, id: int, operands: list[Any]) -> Failure | None:
         """The failure that keeps an op from running: an input's, a cancellation, or its own refusal."""
         step = prepared.step
-        if failed := [operand for operand in operands if type(operand) is Failure]:
-            return min(failed, key=lambda failure: failure.precedence)
+        if Failure in map(type, operands):
+            return min((x for x in operands if type(x) is Failure), key=lambda failure: failure.precedence)
         if step.refusal is not None:
             return self._fail(step, id, [], step.refusal)
         if prepared.kernel.cancellable and self._is_cancelled(id):
@@ -221,18 +248,15 @@ class Executor:
         return Runner(self._inner, lambda: self._is_cancelled(id))
 
     def _call(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
-        step, kernel = prepared.step, prepared.kernel
-        attrs = step.attrs
+        step, attrs = prepared.step, {}
         if step.late:
             operands, late = operands[: -len(step.late)], operands[-len(step.late) :]
-            attrs = attrs | {name: _as_attribute(v) for name, v in zip(step.late, late, strict=True)}
-        if step.on_host:
-            pass  # its result takes none of the device's memory
-        elif kernel.writes_out and prepared.nbytes >= LARGE and not step.outputs[0].dtype.hasobject:
-            attrs = attrs | {"out": self._output_buffer(prepared, operands, dying)}
-        elif not kernel.may_view:
+            attrs = {name: _as_attribute(v) for name, v in zip(step.late, late, strict=True)}
+        if prepared.takes_buffer:
+            attrs["out"] = self._output_buffer(prepared, operands, dying)
+        elif not (step.on_host or prepared.kernel.may_view):  # those may take none of the device's memory
             self.store.memory.require(prepared.nbytes)
-        return kernel.run(prepared.xp, *operands, **attrs)
+        return prepared.call(*operands, **attrs)
 
     def _output_buffer(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
         """A dying input that the kernel may overwrite, else a buffer from the pool."""
@@ -261,6 +285,8 @@ class Executor:
         # The user asked for a cancellation, so it needs no report; but it does end a program.
         if failure.error_type is not errors.CancelledError or self._call_is_cancelled is not None:
             self.failures.append(failure)
+        else:
+            self.cancelled.append(failure.id)
         return failure
 
 
@@ -281,6 +307,6 @@ def _is_text(value: Any) -> bool:
 def _checked(xp: Any, result: Any, predicted: Spec) -> Any:
     if not (type(result) is np.ndarray and result.dtype.hasobject):  # strings and variants are NumPy's everywhere
         result = xp.asarray(result, dtype=predicted.dtype if type(result) is str else None)
-    if not predicted.admits(Spec(result.dtype, result.shape)):
+    if (result.dtype, result.shape) != predicted and not predicted.admits(spec_of(result)):
         raise ValueError(f"the result is {spec_of(result)}, but {predicted} was declared")
     return result

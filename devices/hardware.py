@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.kernels import KernelSet, gpu, numpy_kernels
-from eagre.devices.memory import Memory
+from eagre.devices.memory import Memory, keep_freed_pages
 from eagre.devices.programs import Program
 from eagre.devices.workers import Workers
 
@@ -32,6 +32,7 @@ class Hardware:
         self.kernels = self.host_kernels = numpy_kernels()
         self.memory = Memory(memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
         self.workers = Workers()
+        keep_freed_pages()
 
     def shortcut(self, program: Program, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
         """A quicker function that does what `run` does with a program's inputs, if the hardware has one."""

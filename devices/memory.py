@@ -1,5 +1,7 @@
 """A device's memory: exact accounts, who owns each buffer, and a pool of buffers to use again."""
 
+import ctypes
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,19 @@ from eagre.devices.specs import Spec
 
 LARGE = 64 * 1024  # below this, malloc is as quick as a pool
 _POOL_BUFFERS = 64
+_POOL_SIZES = 4096
 _POOL_SHARE = 8  # the pool keeps at most this fraction of the limit
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_pages() -> None:
+    """Stops glibc from unmapping a kernel's temporaries, as touching fresh pages costs ten times an op on them.
+
+    These are the greatest values to which glibc raises the two thresholds by itself.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 class Buffer:
@@ -49,6 +63,7 @@ class Memory:
         self.peak = 0
         self._pool: list[Any] = []  # oldest first
         self._pooled = 0
+        self._lent: Counter[int] = Counter()  # how many buffers of each size `allocate` has handed out
 
     def require(self, nbytes: int) -> None:
         """Fails the op that would take the device past its limit."""
@@ -57,15 +72,22 @@ class Memory:
                 f"out of memory: it needs {format_bytes(nbytes)}, and {format_bytes(self.current)} "
                 f"of the device's {format_bytes(self.limit)} are in use"
             )
-        self._trim(self.limit - self.current - nbytes)
+        if self.current + nbytes + self._pooled > self.limit:
+            self._trim(self.limit - self.current - nbytes)
 
     def charge(self, nbytes: int) -> None:
+        """Counts a new buffer, or fails if there is no room for it."""
+        self.require(nbytes)
         self.current += nbytes
-        self.peak = max(self.peak, self.current)
+        if self.current > self.peak:
+            self.peak = self.current
 
     def allocate(self, spec: Spec) -> Any:
         """An uninitialized C-ordered array, in a pooled buffer if one has the size."""
         nbytes = spec.nbytes
+        if len(self._lent) > _POOL_SIZES:
+            self._lent.clear()
+        self._lent[nbytes] += 1
         for position in range(len(self._pool) - 1, -1, -1):
             if self._pool[position].nbytes == nbytes:
                 self._pooled -= nbytes
@@ -81,7 +103,9 @@ class Memory:
                 self.recycle(buffer.root)
 
     def recycle(self, root: Any) -> None:
-        if root.nbytes >= LARGE and root.flags.c_contiguous:
+        """Takes back no more than it has lent, or a kernel that allocates for itself would never get warm memory."""
+        if self._lent[root.nbytes] and root.nbytes >= LARGE and root.flags.c_contiguous:
+            self._lent[root.nbytes] -= 1
             self._pool.append(root)
             self._pooled += root.nbytes
             self._trim(min(self.limit // _POOL_SHARE, self.limit - self.current))

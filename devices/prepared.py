@@ -12,7 +12,7 @@ from eagre.devices.calls import CONTROL_FLOW
 from eagre.devices.custom import CustomKernels
 from eagre.devices.fused import fused_kernel
 from eagre.devices.hardware import Hardware
-from eagre.devices.instructions import OPERANDS, Record, Role, Step
+from eagre.devices.instructions import OPERANDS, RECEIVE, Record, Role, Step
 from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.memory import LARGE
 from eagre.devices.programs import FUSED
@@ -23,8 +23,6 @@ _MIN_BLOCKS = 4  # a smaller array stays in the cache anyway
 
 
 class Prepared:
-    __slots__ = ("exposes_inputs", "kernel", "nbytes", "on_block", "positions", "quick", "step", "xp")
-
     def __init__(self, step: Step, hardware: Hardware, custom: CustomKernels) -> None:
         kernels = hardware.host_kernels if step.on_host else hardware.kernels
         self.step = step
@@ -38,20 +36,43 @@ class Prepared:
         self.exposes_inputs = custom.exposes_inputs(step)
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
+        self.call = self._bind()
+        self.takes_buffer = (
+            self.kernel.writes_out and self.nbytes >= LARGE and not (step.on_host or step.outputs[0].dtype.hasobject)
+        )
         self.quick = self._bind_quick()
+        self.is_ordinary = not hardware.has_own_memory and self._is_ordinary()
         self.on_block = self._bind_on_block()
 
     def input_ids(self, record: Record) -> list[int]:
         return [record[position] for position in self.positions]
 
+    def _bind(self) -> Callable[..., Any]:
+        """The kernel as a function of its operands."""
+        step = self.step
+        if self.kernel.bind is None or step.refusal or not all(spec.ranked for spec in step.inputs):
+            return partial(self.kernel.run, self.xp, **step.attrs)
+        return self.kernel.bind(self.xp, tuple(spec.dtype for spec in step.inputs), **step.attrs)
+
+    def _is_ordinary(self) -> bool:
+        """Whether it computes one small array of numbers from its operands alone, so that it may be tried twice."""
+        step, kernel = self.step, self.kernel
+        return (
+            len(step.outputs) == 1
+            and step.outputs[0].complete
+            and self.nbytes < LARGE
+            and not step.outputs[0].dtype.hasobject
+            and not (step.refusal or step.late or step.custom or kernel.handles_failures or kernel.runs_programs)
+            and step.op not in (RECEIVE, "constant")
+        )
+
     def _bind_quick(self) -> Quick | None:
         """A small ufunc of known spec needs no more than a call: its result is fresh and its size known."""
-        step = self.step
+        step, call = self.step, self.call
         if self.kernel.bind is None or step.refusal or step.on_host or self.nbytes >= LARGE:
             return None
         if not all(spec.complete for spec in step.inputs + step.outputs):
             return None
-        call = self.kernel.bind(self.xp, tuple(spec.dtype for spec in step.inputs), **step.attrs)
         if step.outputs[0].shape == ():
             call = partial(_as_array, self.xp.asarray, call)
         match step.roles:
@@ -79,10 +100,7 @@ class Prepared:
             return None
         if math.prod(result.shape) < _MIN_BLOCKS * BLOCK or (step.op == "pow" and result.dtype.kind != "f"):
             return None
-        if self.kernel.bind is not None:
-            return self.kernel.bind(np, tuple(spec.dtype for spec in step.inputs), **step.attrs)
-        call = partial(self.kernel.run, np, **step.attrs)
-        return call if self.kernel.writes_out else partial(_copying_out, call)
+        return self.call if self.kernel.writes_out else partial(_copying_out, self.call)
 
 
 def _copying_out(call: Callable[..., Any], *operands: Any, out: Any) -> None:

@@ -18,15 +18,14 @@ class Store:
 
     def put(self, id: int, value: Any, sources: Sequence[int] = (), *, on_host: bool = False) -> None:
         """Keeps a result, which may be a view of the value of any id in `sources`."""
-        if not isinstance(value, Failure):
-            root = root_of(value)
+        if type(value) is not Failure:
+            root = value if value.base is None else root_of(value)
             if 2 * value.nbytes < root.nbytes:  # a sliver must not keep a whole buffer alive
                 value = root = value.copy()
             buffer = self._buffer_around(root, sources)
             if buffer is None and on_host:
                 buffer = Buffer(root, 0, reusable=False, on_host=True)
             elif buffer is None:
-                self.memory.require(root.nbytes)
                 self.memory.charge(root.nbytes)
                 if root.nbytes >= LARGE or root is not value:
                     buffer = Buffer(root, root.nbytes, reusable=_is_plain(root))
@@ -76,7 +75,7 @@ class Store:
             if (buffer := self.buffers.get(source)) is not None:
                 if buffer.root is root:
                     return buffer
-            elif source in self.values and self.values[source] is root:
+            elif self.values.get(source) is root:
                 buffer = self.buffers[source] = Buffer(root, root.nbytes, reusable=False)
                 buffer.owners = 1
                 return buffer

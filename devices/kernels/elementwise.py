@@ -33,6 +33,8 @@ _FAMILIES = {
 }
 UFUNCS = {name: accepts for accepts, names in _FAMILIES.items() for name in names.split()}
 
+_BLENDED_SIZES = range(1 << 12, 1 << 18)  # worth three calls, and small enough for three passes to stay in the cache
+
 
 @cache
 def ufunc_result(name: str, types: tuple[DTypeOrWeak, ...], precision: int) -> tuple[DType, bool]:
@@ -73,7 +75,20 @@ for _name, _accepts in UFUNCS.items():
 @kernel()
 def where(xp: Module, condition: Any, x1: Any, x2: Any, *, precision: int) -> Array:
     dtype = promote((type_of(x1), type_of(x2)), precision)
-    return xp.where(condition, xp.asarray(x1, dtype=dtype), xp.asarray(x2, dtype=dtype))
+    x1, x2 = xp.asarray(x1, dtype=dtype), xp.asarray(x2, dtype=dtype)
+    if xp is np and dtype.kind in "iuf" and np.size(condition) in _BLENDED_SIZES and condition.dtype == bool_:
+        return _blend(condition, x1, x2)
+    return xp.where(condition, x1, x2)
+
+
+def _blend(condition: Array, x1: Array, x2: Array) -> Array:
+    """`where` by arithmetic on the bits. NumPy's branches on each item, and most masks defeat the prediction."""
+    bits1, bits2 = x1.view(f"u{x1.itemsize}"), x2.view(f"u{x2.itemsize}")
+    if not bits2.ndim and not bits2:
+        return (bits1 * condition).view(x1.dtype)
+    chosen = (bits1 ^ bits2) * condition
+    chosen ^= bits2
+    return chosen.view(x1.dtype)
 
 
 @kernel(writes_out=True)
