@@ -36,6 +36,13 @@ class DeviceName(NamedTuple):
 LOCAL_CPU = DeviceName(LOCAL_JOB, 0, 0, "CPU", 0)
 
 
+def short_name(name: str) -> str:
+    """A name as it is shown, without the fields that go without saying."""
+    return (
+        name.replace("/job:localhost/replica:0/task:0/device:", "").replace("/replica:0", "").removeprefix("/device:")
+    )
+
+
 def malformed(text: str) -> ValueError:
     return ValueError(
         f"Failed parsing device name: {text!r}. Names look like 'CPU:0', 'GPU:1' or '/job:worker/task:0/device:GPU:0'"

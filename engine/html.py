@@ -59,7 +59,7 @@ def document(*parts: object) -> str:
 
 
 def title(name: object, *details: object) -> Markup:
-    return tag("div", join(tag("strong", name), *details, separator=" &ensp;"), class_="eg-title")
+    return tag("div", join(tag("strong", name), *details, separator=" &#8194;"), class_="eg-title")
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], numeric: Container[int] = ()) -> Markup:

@@ -5,12 +5,16 @@ from typing import NamedTuple
 from eagre.actors.nodes import DeviceInfo
 from eagre.devices.errors import DeadlineExceededError, UnavailableError
 from eagre.devices.memory import format_bytes
+from eagre.devices.names import short_name
+from eagre.engine import html
 from eagre.engine.lane import Call
 from eagre.engine.promise import Deadline
 from eagre.engine.requests import control
 from eagre.engine.runtime import Runtime, wait_for
 
 _PATIENCE_SECONDS = 5
+_HEADER = ("device", "node", "state", "pid", "queued", "memory", "restarts")
+_TONES: dict[str, html.Tone] = {"running": "good", "not answering": "busy", "dead": "bad"}
 
 
 class DeviceStatus(NamedTuple):
@@ -23,18 +27,28 @@ class DeviceStatus(NamedTuple):
     memory: int
     restarts: int
 
+    def _figures(self) -> tuple[str, ...]:
+        return str(self.pid or "-"), str(self.queued), format_bytes(self.memory), str(self.restarts)
+
 
 class Status(list[DeviceStatus]):
     """A row for each device. It prints as a table."""
 
     def __repr__(self) -> str:
-        rows = [("device", "node", "state", "pid", "queued", "memory", "restarts")]
+        rows: list[tuple[str, ...]] = [_HEADER]
         for row in self:
             state = f"{row.state}, simulated" if row.simulated else row.state
-            numbers = str(row.pid or "-"), str(row.queued), format_bytes(row.memory), str(row.restarts)
-            rows.append((row.device, row.node, state, *numbers))
+            rows.append((row.device, row.node, state, *row._figures()))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def _repr_html_(self) -> str:
+        rows = []
+        for row in self:
+            name = html.tag("code", short_name(row.device), title=row.device)
+            device = html.join(name, html.muted(" simulated") if row.simulated else "")
+            rows.append((device, row.node, html.badge(row.state, _TONES.get(row.state, "plain")), *row._figures()))
+        return html.document(html.table(_HEADER, rows, numeric=range(3, len(_HEADER))))
 
 
 def status(runtime: Runtime) -> Status:

@@ -214,7 +214,13 @@ class Tensor(ArrayMethods):
         return format(self._scalar("a formatted number"), format_spec) if format_spec else str(self)
 
     def __repr__(self) -> str:
-        return display.describe(self)
+        return display.snapshot(self).text()
+
+    def _repr_html_(self) -> str:
+        return display.snapshot(self).bundle()["text/html"]
+
+    def _repr_mimebundle_(self, **selection: Any) -> dict[str, str]:
+        return display.snapshot(self).bundle()
 
     def _scalar(self, target: str) -> Any:
         if self.ndim:

@@ -52,6 +52,11 @@ class Graph:
         inputs = [listing.GraphNode(f"input_{value.id}", "Placeholder", (), "") for value in self._trace.parameters]
         return inputs + listing.listed(flow).nodes
 
+    def _repr_html_(self) -> str:
+        flow = self._trace.dataflow([])
+        self._trace.seal(flow)
+        return listing.listed(flow)._repr_html_()
+
     def run(self, fetches: Any, feeds: Mapping[Any, TensorLike] | None = None) -> Any:
         """Computes a tensor of this graph, or a nest of them, and runs all of its effects and assignments.
 
