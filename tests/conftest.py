@@ -1,4 +1,4 @@
-"""One private Ray and one default context serve the whole run."""
+"""Contexts come from eagre's own pytest plugin, which fails a test that leaves a failure unread."""
 
 import contextlib
 import os
@@ -22,44 +22,23 @@ def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="run the GPU tests on a real GPU; fail without one")
 
 
-@pytest.fixture(scope="session")
-def shared_context():
-    yield eg.init(cpu_devices=2, gpus=0)
-    eg.shutdown()
-
-
-@pytest.fixture(scope="session")
-def shared_gpu_context(shared_context, request):
-    real = request.config.getoption("--real-gpu")
-    with contextlib.closing(eg.Context(gpus=1 if real else 0, simulated_gpus=1 if real else 2)) as context:
-        if len(context.list_logical_devices("GPU")) < 2:
-            pytest.fail("--real-gpu was given, but Ray sees no GPU or CuPy is not installed")
-        yield context
+@pytest.fixture
+def ctx(eagre_context_factory):
+    """The default context, with two CPU devices."""
+    context = eagre_context_factory(cpu_devices=2, gpus=0)
+    context.ensure_initialized()  # some tests call Ray first
+    return context
 
 
 @pytest.fixture
-def ctx(shared_context):
-    """The default context, with two CPU devices. A test must leave no failure unread."""
-    yield from _lent(shared_context)
-
-
-@pytest.fixture
-def gpu(shared_gpu_context):
+def gpu(eagre_context_factory, request):
     """A current context with one CPU and two GPUs. `GPU:0` is real under `--real-gpu`; otherwise both are simulated."""
-    with shared_gpu_context.as_default():
-        yield from _lent(shared_gpu_context)
-
-
-def _lent(context):
-    yield context
-    context.synchronous = False
-    context.soft_device_placement = True
-    context.log_device_placement = False
-    context.device_policy = "silent"
-    try:
-        eg.async_wait(timeout=60)
-    finally:
-        eg.async_clear_error()
+    real = request.config.getoption("--real-gpu")
+    context = eagre_context_factory(gpus=1 if real else 0, simulated_gpus=1 if real else 2)
+    if len(context.list_logical_devices("GPU")) < 2:
+        pytest.fail("--real-gpu was given, but Ray sees no GPU or CuPy is not installed")
+    with context.as_default():
+        yield context
 
 
 @pytest.fixture(params=["asynchronous", "synchronous"])
@@ -69,7 +48,7 @@ def either_mode(request, ctx):
 
 
 @pytest.fixture
-def new_context(shared_context):
+def new_context(ctx):
     """Makes contexts with actors of their own, each current until the test ends."""
     with contextlib.ExitStack() as stack:
 

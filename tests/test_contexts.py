@@ -26,7 +26,7 @@ def test_the_global_seed_may_be_any_kind_of_integer(either_mode, dtype):
     assert draw(dtype(124)) != expected
 
 
-def test_a_context_lives_exactly_as_long_as_its_tensors_and_then_its_actors_stop(shared_context):
+def test_a_context_lives_exactly_as_long_as_its_tensors_and_then_its_actors_stop(ctx):
     gc.disable()
     try:
         context = eg.Context(gpus=0)

@@ -200,9 +200,9 @@ def test_a_gpu_gives_the_gradients_that_the_cpu_gives(gpu):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-def test_a_tensor_brings_its_own_context(gpu, ctx, shared_context):
+def test_a_tensor_brings_its_own_context(ctx, gpu):
     x = eg.asarray([1.0, 2.0])
-    with shared_context.as_default():
+    with ctx.as_default():
         gradient = eg.grad(lambda xs: eg.sum(eg.repeat(xs[0], 2)) * xs[1])([x, 3.0])
     assert eg.tree_map(eg.Tensor.tolist, gradient) == [[6, 6], 6]
 

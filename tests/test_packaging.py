@@ -48,7 +48,10 @@ def installed(repository, tmp_path_factory):
 
 
 def test_the_wheel_holds_every_source_file_inside_one_package(installed):
-    assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == ["eagre"]
+    assert {path.parts[0] for path in files_in(installed) if ".dist-info" not in str(path)} == {
+        "eagre",
+        "pytest_eagre.py",
+    }
     for folder in FOLDERS:
         assert files_in(installed / "eagre" / folder) == files_in(ROOT / folder)
     assert (installed / "eagre" / "py.typed").exists()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from numpy import newaxis
 
-from eagre import errors, fft, linalg, nn, random
+from eagre import errors, fft, linalg, nn, random, testing
 from eagre.devices import dtypes as _dtypes
 from eagre.devices.dtypes import bool_ as bool
 from eagre.devices.dtypes import (
@@ -400,6 +400,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensordot",
+    "testing",
     "tile",
     "tree_map",
     "tril",

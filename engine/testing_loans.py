@@ -1,0 +1,105 @@
+"""Lends contexts to tests. A context is cleaned and lent again, since new actors would cost each test seconds."""
+
+import itertools
+import os
+from dataclasses import replace
+from typing import Any
+
+from eagre.devices.errors import DeadlineExceededError, OpError
+from eagre.engine import context as contexts
+from eagre.engine import lifetime
+from eagre.engine.context import Context
+from eagre.engine.control import async_clear_error, cancel
+from eagre.engine.options import Options, make_options
+from eagre.engine.promise import Deadline
+from eagre.engine.requests import settle
+
+_SETTINGS = ("synchronous", "soft_device_placement", "log_device_placement", "device_policy")
+_MAX_IDLE = 4  # contexts; each keeps a process for every device that it has used
+
+
+class Lender:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._idle: dict[Options, Context] = {}  # the most recently used last
+        self._lent: dict[Options, Context] = {}
+        self._displaced: Context | None = None
+
+    def lend(self, **options: Any) -> Context:
+        """A clean context. The first of a test is the default one, so that the test's threads use it too."""
+        wanted = make_options(options)
+        key = replace(wanted, **{name: getattr(Options, name) for name in _SETTINGS})
+        if key in self._lent:
+            return self._lent[key]
+        context = self._idle.pop(key, None)
+        if context is None or not _is_as_new(context):
+            if context is not None:
+                context.close()
+            context = Context(**options)
+        _reset(context, wanted)
+        if not self._lent:
+            self._displaced, contexts._default = contexts._default, context
+        self._lent[key] = context
+        return context
+
+    def take_back(self) -> None:
+        if self._lent:
+            last, contexts._default, self._displaced = contexts._default, self._displaced, None
+            if last is not None and last not in self._lent.values():  # the test shut ours down, and started another
+                last.close()
+        self._idle |= self._lent
+        self._lent = {}
+        while len(self._idle) > _MAX_IDLE:
+            self._idle.pop(next(iter(self._idle))).close()
+
+    def audit(self) -> list[str]:
+        """Waits for the work on the lent contexts and the default one. Says what went wrong, and forgets it."""
+        watched = dict.fromkeys([*self._lent.values(), contexts._default])
+        return [complaint for context in watched if context and (complaint := self._audit(context))]
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[1].close()
+        lifetime.end_ray_if_unused()
+
+    def _audit(self, context: Context) -> str | None:
+        runtime = context._started
+        if runtime is None or runtime.sender.closed is not None:
+            return None
+        with context.as_default():
+            try:
+                failure, count = settle(runtime, Deadline(self._patience))
+            except DeadlineExceededError:
+                cancel()
+                if context in self._lent.values():  # a running kernel would hold up the next test
+                    runtime.close("this context was closed, as a test left it busy")
+                return f"the test left ops that were still pending after {self._patience:g} s"
+            except OpError as error:
+                runtime.close(error.message)
+                return f"the test left its context unusable: {error}"
+            if failure is None:
+                return None
+            async_clear_error()
+        cause, others = failure.exception(), f" and {count - 1} more" if count > 1 else ""
+        return f"nobody read this failure{others}:\n{type(cause).__name__}: {cause}"
+
+
+def _is_as_new(context: Context) -> bool:
+    """Whether nothing has happened to it that cannot be undone."""
+    runtime = context._started
+    if context._closed or context._local_cpus is not None:
+        return False
+    return runtime is None or (runtime.sender.closed is None and not any(lane.epoch for lane in runtime.sender.lanes))
+
+
+def _reset(context: Context, options: Options) -> None:
+    changed = context._options != options
+    context._options = context._first_options = options
+    if changed:
+        context._reconfigure()
+    context._random = (int.from_bytes(os.urandom(8)), itertools.count())
+    if (runtime := context._started) is not None:
+        runtime.warned_of_unused_gpus = False
+        for lane in list(runtime.sender.lanes):
+            if lane.started:
+                context.reset_memory_stats(lane.device)
