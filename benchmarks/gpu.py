@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from run import gelu
+from large import gelu
 from timing import Result, medians
 
 import eagre as eg

@@ -1,0 +1,62 @@
+"""Ops on large arrays, and moving such arrays."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from timing import Result, medians, seconds
+
+import eagre as eg
+
+
+def matmul() -> Iterator[Result]:
+    host = np.random.default_rng(0).random((2048, 2048), np.float32)
+    x = eg.asarray(host) * 1
+    np.testing.assert_allclose((x @ x).numpy(), host @ host, rtol=1e-5)
+    ours, numpy = medians(lambda: (x @ x).wait(), lambda: host @ host, rounds=21, rest=0.3)
+    yield Result("matmul, 2048 x 2048 float32", ours, "NumPy", numpy, 1.05)
+
+
+def gelu(xp: Any, x: Any, y: Any) -> Any:
+    return 0.5 * x * (1.0 + xp.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+
+
+def polynomial(xp: Any, x: Any, y: Any) -> Any:
+    return 3.0 * x * x + 2.0 * x * y - 0.5 * y * y + x - y + 1.0
+
+
+def large_ops() -> Iterator[Result]:
+    hosts = np.random.default_rng(0).standard_normal((2, 16 << 20), np.float32)
+    tensors = [eg.asarray(host) * 1 for host in hosts]
+    for formula in (gelu, polynomial):
+        np.testing.assert_array_equal(formula(eg, *tensors).numpy(), formula(np, *hosts))
+        ours, numpy = medians(lambda f=formula: f(eg, *tensors).wait(), lambda f=formula: f(np, *hosts), rounds=15)
+        yield Result(f"{formula.__name__} on 64 MB, op by op", ours, "NumPy", numpy, 0.4)
+
+
+def compiled() -> Iterator[Result]:
+    import jax
+
+    hosts = np.random.default_rng(0).standard_normal((2, 16 << 20), np.float32)
+    tensors, arrays = [eg.asarray(host) * 1 for host in hosts], list(map(jax.numpy.asarray, hosts))
+    for formula in (gelu, polynomial):
+        ours, theirs = eg.function(partial(formula, eg), jit_compile=True), jax.jit(partial(formula, jax.numpy))
+        calls = lambda f=ours: f(*tensors).wait(), lambda f=theirs: f(*arrays).block_until_ready()
+        first = [seconds(call) for call in calls]
+        np.testing.assert_allclose(ours(*tensors).numpy(), formula(np, *hosts), rtol=1e-5, atol=1e-5)
+        mine, peer = medians(*calls, rounds=21, rest=0.05)
+        yield Result(f"{formula.__name__} on 64 MB, compiled", mine, "jax.jit", peer, 0.6)
+        yield Result("  its first call", first[0], "jax.jit", first[1], None)
+
+
+def transfer() -> Iterator[Result]:
+    host = np.arange(64 << 20, dtype=np.float32)
+    computed = eg.asarray(host) * 1  # in the device's own memory, so that a read must really move it
+    np.testing.assert_array_equal(computed.numpy(), host)
+    up, down, copy = medians(lambda: eg.asarray(host).wait(), computed.numpy, host.copy, rounds=15, rest=0.3)
+    yield Result("upload 256 MB", up, "a copy", copy, 1.5)
+    yield Result("read 256 MB", down, "a copy", copy, 1.5)
+
+
+BENCHMARKS = [matmul, large_ops, compiled, transfer]

@@ -1,0 +1,116 @@
+"""Whole programs: training, a solver, and tracing a long function."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from timing import Result, medians
+
+import eagre as eg
+
+
+def training() -> Iterator[Result]:
+    """A step of SGD on a 784-256-10 MLP with a batch of 128."""
+    import jax
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    shapes = (784, 256), (256,), (256, 10), (10,)
+    start = [0.05 * rng.standard_normal(shape, np.float32) for shape in shapes]
+    batch = rng.standard_normal((128, 784), np.float32), np.eye(10, dtype=np.float32)[rng.integers(10, size=128)]
+
+    def loss(nn: Any, total: Any, weights: Any, x: Any, y: Any) -> Any:
+        w1, b1, w2, b2 = weights
+        return total(y * nn.log_softmax(nn.relu(x @ w1 + b1) @ w2 + b2)) * (-1 / 128)
+
+    def tf_grad(weights: Any, x: Any, y: Any) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            value = loss(tf.nn, tf.reduce_sum, weights, x, y)
+        return tape.gradient(value, weights)
+
+    def stepper(grad: Any) -> Any:
+        return lambda weights, x, y: [w - 0.1 * g for w, g in zip(weights, grad(weights, x, y), strict=True)]
+
+    def trainer(step: Any, convert: Any) -> Any:
+        first, data = list(map(convert, start)), list(map(convert, batch))
+
+        def train() -> Any:
+            weights = first
+            for _ in range(200):
+                weights = step(weights, *data)
+            return np.asarray(weights[-1])
+
+        return train
+
+    step = stepper(eg.grad(partial(loss, eg.nn, eg.sum)))
+    runs = [
+        trainer(step, eg.asarray),
+        trainer(stepper(tf_grad), tf.constant),
+        trainer(eg.function(step), eg.asarray),
+        trainer(jax.jit(stepper(jax.grad(partial(loss, jax.nn, jax.numpy.sum)))), jax.numpy.asarray),
+    ]
+    for run in runs[1:]:
+        np.testing.assert_allclose(run(), runs[0](), atol=1e-3)
+    eager, tensorflow, traced, jitted = medians(*runs, rounds=7, per=200, rest=0.3)
+    yield Result("SGD step of an MLP, op by op", eager, "TensorFlow eager", tensorflow, 0.35)
+    yield Result("SGD step of an MLP, traced", traced, "jax.jit", jitted, 1.0)
+
+
+def tracing() -> Iterator[Result]:
+    def chain(count: int, x: Any) -> Any:
+        for number in range(count):
+            x = x + number % 2
+        return x
+
+    x = eg.zeros(16)
+
+    def first_call(count: int) -> None:
+        assert eg.function(partial(chain, count))(x).numpy()[0] == count // 2
+
+    long, short = medians(partial(first_call, 20_000), partial(first_call, 2000), rounds=3)
+    yield Result("first call of a 20,000-op function", long, "a 2,000-op one", short, 12)
+
+
+def conjugate_gradients() -> Iterator[Result]:
+    import dask.array
+    import dask.distributed
+
+    def solve(xp: Any, b: Any, steps: int, keep: Any = lambda *arrays: arrays) -> float:
+        """A 5-point stencil on a grid with fixed edges. It reads the residual every 10 steps."""
+        zero_row, zero_column = xp.zeros_like(b[:1]), xp.zeros_like(b[:, :1])
+
+        def join(parts: list[Any], axis: int) -> Any:
+            whole = xp.concatenate(parts, axis=axis) if xp is dask.array else xp.concat(parts, axis=axis)
+            return whole.rechunk(-1) if xp is dask.array else whole  # or its chunks multiply with every step
+
+        x, r, p, rr = xp.zeros_like(b), b, b, xp.sum(b * b)
+        for step in range(1, steps + 1):
+            tall, wide = join([zero_row, p, zero_row], axis=0), join([zero_column, p, zero_column], axis=1)
+            q = 4 * p - tall[:-2] - tall[2:] - wide[:, :-2] - wide[:, 2:]
+            alpha = rr / xp.sum(p * q)
+            x, r = x + alpha * p, r - alpha * q
+            rr, before = xp.sum(r * r), rr
+            p = r + rr / before * p
+            x, r, p, rr = keep(x, r, p, rr)
+            if step % 10 == 0:
+                residual = float(rr)
+        return residual
+
+    host = np.random.default_rng(0).standard_normal((512, 512))
+    b = eg.asarray(host) * 1
+    np.testing.assert_allclose(solve(eg, b, 100), solve(np, host, 100), rtol=1e-9)
+    ours, numpy = medians(lambda: solve(eg, b, 100), lambda: solve(np, host, 100), rounds=11, per=100)
+    yield Result("conjugate gradients on 512 x 512, per step", ours, "NumPy", numpy, 1.1)
+
+    with dask.distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
+        chunked = dask.array.from_array(host, chunks=-1).persist()
+        np.testing.assert_allclose(solve(dask.array, chunked, 10, dask.persist), solve(np, host, 10), rtol=1e-9)
+        ours, peer = medians(
+            lambda: solve(eg, b, 10), lambda: solve(dask.array, chunked, 10, dask.persist), rounds=3, per=10, rest=0.3
+        )
+    yield Result("", ours, "Dask distributed", peer, 0.1)
+
+
+BENCHMARKS = [training, tracing, conjugate_gradients]

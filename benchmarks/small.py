@@ -1,0 +1,141 @@
+"""What an op costs when its arrays are tiny."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from timing import Result, medians
+
+import eagre as eg
+
+
+def small_ops() -> Iterator[Result]:
+    import jax.numpy as jnp
+
+    count = 20_000
+
+    def chain(one: Any) -> None:
+        x = one
+        for _ in range(count):
+            x = x + one
+        assert np.asarray(x)[0] == count + 1
+
+    ones = [xp.ones(16, dtype="float32") for xp in (eg, jnp, np)]
+    ours, jax, numpy = medians(*(lambda one=one: chain(one) for one in ones), rounds=11, per=count)
+    yield Result("20,000 chained adds of 16 floats, per op", ours, "JAX eager", jax, 0.3)
+    yield Result("", ours, "NumPy", numpy, None)
+
+
+def _scalars(xp: Any, x: Any, count: int) -> Any:
+    for number in range(count // 2):
+        x = x * 0.5 + number
+    return x
+
+
+def _mixed(xp: Any, x: Any, count: int) -> Any:
+    for _ in range(count // 8):
+        square = xp.reshape(x, (4, 4))
+        x = xp.where(x > 0.5, xp.tanh(x), 1.0) + xp.sum(square @ square) / 64
+    return x
+
+
+def _changing_shapes(xp: Any, x: Any, count: int) -> Any:
+    arrays = [xp.ones(size, dtype="float32") for size in range(1, 101)]
+    for _ in range(count // len(arrays)):
+        arrays = [array * array for array in arrays]
+    return arrays[-1]
+
+
+def _deep(xp: Any, x: Any, count: int, depth: int = 20) -> Any:
+    if depth:
+        return _deep(xp, x, count, depth - 1)
+    for _ in range(count):
+        x = xp.multiply(x, x)
+    return x
+
+
+def _slices(xp: Any, x: Any, count: int) -> Any:
+    signal = xp.arange(count, dtype="float32")
+    for start in range(count // 2):
+        x = x + signal[start : start + 16]
+    return x
+
+
+def _ten_times_the_size(xp: Any, x: Any, count: int) -> Any:
+    x = one = xp.ones(160, dtype="float32")
+    for _ in range(count):
+        x = x + one
+    return x
+
+
+def variations() -> Iterator[Result]:
+    """Other chains of small ops, so that nothing is tuned to one."""
+    import jax.numpy as jnp
+
+    count = 4000
+    for chain in (_scalars, _mixed, _changing_shapes, _deep, _slices, _ten_times_the_size):
+
+        def run(xp: Any, chain: Any = chain) -> Any:
+            return np.asarray(chain(xp, xp.ones(16, dtype="float32"), count))
+
+        np.testing.assert_allclose(run(eg), run(np), rtol=1e-5)
+        ours, jax, numpy = medians(*(partial(run, xp) for xp in (eg, jnp, np)), rounds=5, per=count)
+        yield Result(f"small ops, {chain.__name__.strip('_').replace('_', ' ')}, per op", ours, "JAX eager", jax, 1.0)
+        yield Result("", ours, "NumPy", numpy, None)
+
+
+def round_trip() -> Iterator[Result]:
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Bare:
+        def call(self) -> None:
+            pass
+
+        def add(self) -> Any:
+            one = np.ones(16, np.float32)
+            return one + one
+
+    one = eg.ones(16)
+    bare = Bare.remote()
+
+    def ours() -> None:
+        for _ in range(50):
+            assert (one + one).numpy()[0] == 2
+
+    def theirs() -> None:
+        for _ in range(50):
+            ray.get(bare.call.remote())
+
+    def by_hand() -> None:
+        for _ in range(50):
+            assert ray.get(bare.add.remote())[0] == 2
+
+    mine, peer, handwritten = medians(ours, theirs, by_hand, rounds=60, per=50)
+    ray.kill(bare)
+    yield Result("one small op and its read", mine, "bare actor call", peer, 1.25)
+    yield Result("", mine, "an actor that adds", handwritten, None)
+
+
+def endurance() -> Iterator[Result]:
+    import psutil
+
+    one = eg.ones(16, dtype=eg.float64)
+    x, times, sizes = one, [], []
+    for _ in range(10):
+        begin = time.perf_counter()
+        for _ in range(1_000_000):
+            x = x + one
+        x.wait()
+        times.append(time.perf_counter() - begin)
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        sizes.append({process.pid: process.memory_info().rss / 1e6 for process in family})
+    assert x.numpy()[0] == 10_000_001
+    yield Result("the last of 10 million ops, per op", times[-1] / 1e6, "the second million", times[1] / 1e6, 1.1)
+    growth = max(size - sizes[1].get(pid, size) for pid, size in sizes[-1].items())
+    yield Result("most that a process grew in between", growth, "allowed", 50, 1.0, "MB")
+
+
+BENCHMARKS = [small_ops, variations, round_trip, endurance]
