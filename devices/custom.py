@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices import calls, library, variants
+from eagre.devices import calls, components, library, variants
 from eagre.devices.dtypes import WITH_VARIANTS, as_dtype
 from eagre.devices.instructions import Step
 from eagre.devices.kernels.registry import Array, Kernel, Module
@@ -17,9 +17,14 @@ from eagre.devices.specs import Spec
 class CustomKernels:
     def __init__(self) -> None:
         self._functions: dict[str, Any] = {}  # packed until first used
+        self.components: dict[str, components.Component] = {}  # by the name of the parallel device
 
     def define(self, key: str, definition: bytes) -> None:
-        self._functions.setdefault(key, definition)
+        if key.startswith(components.DEFINITION):
+            component = components.defined(key, definition)
+            self.components[component.group] = component
+        else:
+            self._functions.setdefault(key, definition)
 
     def forget(self, key: str) -> None:
         self._functions.pop(key, None)

@@ -277,6 +277,8 @@ class Executor:
     def _fail(self, step: Step, id: int, operands: list[Any], diagnosis: Diagnosis) -> Failure:
         error_type, message, cause_type, stack = diagnosis
         failure = Failure(self.client, id, error_type, message, step.op, step.device, step.site, cause_type, stack)
+        if (component := self._prepared.custom.components.get(step.device)) is not None:
+            failure = replace(failure, device=component.device, component=str(component))
         if inputs := [str(spec_of(operand)) for operand in operands if hasattr(operand, "dtype")]:
             failure = replace(failure, message=f"{message}; inputs: {', '.join(inputs)}")
         return self._note(failure)

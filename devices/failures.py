@@ -43,6 +43,7 @@ class Failure:
     cause_type: bytes | None = None  # the kernel's own exception class, pickled
     device_stack: str = ""
     callers: tuple[Site, ...] = ()  # of the traced functions around the op, the innermost first
+    component: str = ""  # which one of a parallel device had it
 
     # It weighs nothing, and no ufunc accepts it: the executor's quick path needs no test for it.
     nbytes: ClassVar[int] = 0
@@ -63,7 +64,8 @@ class Failure:
         error = _blank(error_class)
         errors.OpError.__init__(error, self.message, self.op, self.device)
         if self.site is not None:
-            error._origin = f"\n  on {self.device}, issued at\n{self.site}"
+            component = f" ({self.component})" if self.component else ""
+            error._origin = f"\n  on {self.device}{component}, issued at\n{self.site}"
         for caller in self.callers:
             error._origin += f"\n  called from\n{caller}"
         if self.device_stack:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 LOCAL_JOB = "localhost"
 WORKER_JOB = "worker"
 DEVICE_TYPES = ("CPU", "GPU")
+PARALLEL = "PARALLEL"  # the type in the name of a parallel device
 
 _NAME = re.compile(
     r"(?:/job:(?P<job>\w+))?(?:/replica:(?P<replica>\d{1,9}))?(?:/task:(?P<task>\d{1,9}))?"
@@ -25,7 +26,9 @@ class DeviceName(NamedTuple):
     number: int | None = None
 
     def within(self, outer: "DeviceName") -> "DeviceName":
-        """This name, with its open fields taken from an enclosing scope."""
+        """This name, with its open fields taken from an enclosing scope. A parallel device lends none."""
+        if outer.type == PARALLEL and self != DeviceName():
+            return self
         return DeviceName._make(b if a is None else a for a, b in zip(self, outer, strict=True))
 
     def __str__(self) -> str:
@@ -70,6 +73,6 @@ def name_text(device: object) -> str:
 def parse_request(device: object) -> DeviceName:
     """A name that asks for a device. A misspelt type is refused, since soft placement would hide it."""
     name = parse_name(name_text(device))
-    if name.type not in (None, *DEVICE_TYPES):
+    if name.type not in (None, *DEVICE_TYPES, PARALLEL):
         raise ValueError(f"Failed parsing device name: {name_text(device)!r}. The types are CPU and GPU")
     return name

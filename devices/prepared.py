@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from eagre.devices import collectives
 from eagre.devices.blocks import BLOCK
 from eagre.devices.calls import CONTROL_FLOW
 from eagre.devices.custom import CustomKernels
@@ -32,7 +34,11 @@ class Prepared:
         elif step.op == FUSED:
             self.kernel = fused_kernel(step.attrs["body"], hardware)
         else:
-            self.kernel = CONTROL_FLOW.get(step.op) or kernels.kernels[step.op]
+            self.kernel = CONTROL_FLOW.get(step.op) or collectives.KERNELS.get(step.op) or kernels.kernels[step.op]
+        if self.kernel.per_component:
+            self.kernel = replace(
+                self.kernel, run=partial(self.kernel.run, component=custom.components.get(step.device))
+            )
         self.exposes_inputs = custom.exposes_inputs(step)
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]

@@ -1,5 +1,6 @@
 """A spec: the dtype and shape of a value, as far as they are known."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from eagre.devices.dtypes import dtype_name
@@ -54,6 +55,19 @@ class Spec(NamedTuple):
 
 
 UNKNOWN = Spec(None, None)
+
+
+def merged(specs: Sequence[Spec]) -> Spec:
+    """What is true of all of them."""
+    dtype, shape = specs[0]
+    for other in specs[1:]:
+        if dtype is None or other.dtype is None or dtype != other.dtype:
+            dtype = None
+        if shape is None or other.shape is None or len(shape) != other.ndim:
+            shape = None
+        else:
+            shape = tuple(a if a == b else None for a, b in zip(shape, other.shape, strict=True))
+    return Spec(dtype, shape)
 
 
 def spec_of(operand: Any) -> Spec:

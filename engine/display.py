@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from eagre.devices.kernels.indexing import OPERAND
 from eagre.devices.names import short_name
 from eagre.engine import html
 from eagre.engine.dispatch import apply
+from eagre.engine.lane import Group
 from eagre.engine.ops.indexing import GETITEM
 from eagre.engine.planning import Beside
 from eagre.engine.promise import Deadline
@@ -23,6 +24,7 @@ from eagre.engine.value import Value
 _PATIENCE_SECONDS = 1.0
 _GLANCE_SECONDS = 0.02
 _START_SECONDS = 10.0
+_COMPONENTS = 8  # shown of a parallel tensor
 _TONES: dict[str, html.Tone] = {"ready": "good", "pending": "busy", "failed": "bad"}
 
 _gave_up: dict[str, float] = {}  # when a display last waited in vain, by device
@@ -84,7 +86,8 @@ def _contents(tensor: Tensor) -> tuple[str, str]:
     hurried = time.monotonic() - _gave_up.get(device, -np.inf) < _PATIENCE_SECONDS
     try:
         with entered(None, False, None):  # no trace, gradient or device scope has a say in this
-            return "ready", _items(Tensor._around(value), Deadline(_GLANCE_SECONDS if hurried else _PATIENCE_SECONDS))
+            show = _components if type(value.kind.lane) is Group else _items
+            return "ready", show(Tensor._around(value), Deadline(_GLANCE_SECONDS if hurried else _PATIENCE_SECONDS))
     except DeadlineExceededError:
         _gave_up[device] = time.monotonic()
         raise
@@ -92,10 +95,20 @@ def _contents(tensor: Tensor) -> tuple[str, str]:
 
 def _await_start(value: Value) -> None:
     """Waits for a new device to come up, or the first tensor that anyone looks at would always be pending."""
-    lane = value.kind.lane
-    if lane.finished == 0:
-        with suppress(OpError):  # the read will say what is wrong
-            wait_for(control(value.runtime, lane, "health").reply, Deadline(_START_SECONDS))
+    deadline = Deadline(_START_SECONDS)
+    for lane in value.kind.lane.members:
+        if lane.finished == 0:
+            with suppress(OpError):  # the read will say what is wrong
+                wait_for(control(value.runtime, lane, "health").reply, deadline)
+
+
+def _components(tensor: Tensor, deadline: Deadline) -> str:
+    from eagre.engine.parallel import ops  # it imports the ops, and they import this module
+
+    group: Any = tensor.wait(deadline.remaining())._value.kind.lane
+    parts = [ops.component(group, tensor, rank) for rank in range(min(len(group.members), _COMPONENTS))]
+    lines = [f"{short_name(part.device)}: {_items(part, deadline)}" for part in parts]
+    return "\n".join(lines + ["..."] * (len(group.members) > _COMPONENTS))
 
 
 def _items(tensor: Tensor, deadline: Deadline) -> str:

@@ -1,11 +1,13 @@
 """Eager execution of the ops that need more than their record: moves, uploads, several outputs, waiting."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
-from eagre.devices.instructions import OPERANDS, RECEIVE, STEP, Record, Role, Step
+from eagre.devices.failures import Site
+from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Record, Role, Step
+from eagre.devices.specs import Spec
 from eagre.devices.transfers import direction_between
 from eagre.engine.context import Context, placement_logger
 from eagre.engine.lane import Lane, Shipment
@@ -41,7 +43,7 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
     if op.host_data and type(inputs[0]) is Stored:
         ref, nbytes = inputs[0]
         shipment = Shipment(ref, nbytes or plan.kinds[0].spec.nbytes, is_upload=nbytes > 0)
-        outputs = [_receive(context, plan.code, plan.kinds[0], None, lambda: shipment)]
+        outputs = [_receive(context, plan.code, plan.kinds[0], shipment)]
         if shipment.is_upload and plan.kinds[0].spec.dtype.kind != "O":  # it also serves moves and `object_ref()`
             outputs[0].ref = ref
     else:
@@ -72,10 +74,16 @@ def _prepare(
     return values, values[0].record
 
 
-def _receive(context: Context, code: bytes, kind: Kind, operand: Any, ship: Callable[[], Shipment]) -> Value:
-    """Commits an op whose value is shipped. `ship` runs on the sender thread."""
-    (value,), record = _prepare(context, code, [kind], [operand])
-    value.runtime.sender.post(lambda: kind.lane.receive(record, ship()))
+def _receive(context: Context, code: bytes, kind: Kind, shipment: Shipment) -> Value:
+    """Commits an op whose value is behind an object reference."""
+    (value,), record = _prepare(context, code, [kind], [None])
+    members = kind.lane.members
+
+    def deliver() -> None:
+        for member in members:
+            member.receive(record, shipment)
+
+    value.runtime.sender.post(deliver)
     return value
 
 
@@ -91,31 +99,68 @@ def _copy_on(plan: Plan, source: Value, keep: bool) -> Value:
 
 
 def _move(plan: Plan, source: Value) -> Value:
-    origin, id, sender = source.kind, source.id, source.runtime.sender
+    origin, sender = source.kind, source.runtime.sender
     kind = kind_of(source.runtime, origin.spec, plan.lane, origin.deliberate, False, origin.from_shape)
     if origin.host_data and type(data := source.record[OPERANDS]) is bytes:  # the client still has the data
         step = Step.decode(source.record[STEP])._replace(device=plan.lane.device)
         (copy,), record = _prepare(source.context, step.encode(), [kind], [data])
         sender.log.append(record)
         return copy
-    reason = f"copied from {origin.lane.device} for {plan.step.op}"
-    specs = (origin.spec,)
-    direction = direction_between(origin.lane.is_gpu, plan.lane.is_gpu)
-    step = Step(
-        RECEIVE,
-        {"direction": direction, "source": origin.lane.device},
-        (Role.REMOTE,),
-        specs,
-        specs,
-        plan.lane.device,
-        reason,
-        plan.step.site,
-    )
-    code = step._replace(on_host=kind.on_host).encode()
+    sources = [(origin.lane, source.id)] * len(plan.lane.members)
     uploaded = getattr(source, "ref", None) if origin.host_data else None
+    return route(source.context, kind, sources, plan.step.op, plan.step.site, origin.spec.nbytes, uploaded)
 
-    if uploaded is not None:
-        return _receive(source.context, code, kind, id, partial(Shipment, uploaded, origin.spec.nbytes, is_upload=True))
-    return _receive(
-        source.context, code, kind, id, partial(sender.export, origin.lane, id, direction, origin.spec.nbytes)
-    )
+
+def route(
+    context: Context,
+    kind: Kind,
+    sources: Sequence[tuple[Lane, int]],
+    purpose: str,
+    site: Site,
+    nbytes: int,
+    uploaded: Any = None,
+) -> Value:
+    """Commits a value that each member of its lane takes from some device, under some id there.
+
+    One job sends all exports and then adds all receives, so no wait can be part of a cycle. `uploaded` is an object
+    reference that spares the exports.
+    """
+    sender, members = context._runtime.sender, kind.lane.members
+    directions = [direction_between(origin.is_gpu, m.is_gpu) for m, (origin, _) in zip(members, sources, strict=True)]
+    codes = [
+        _arrival(kind.spec, kind.lane.device, kind.on_host, origin.device, origin is not member and way, purpose, site)
+        for member, (origin, _), way in zip(members, sources, directions, strict=True)
+    ]
+    (value,), record = _prepare(context, codes[0], [kind], [sources[0][1]])
+
+    def deliver() -> None:
+        shipments: dict[tuple[Lane, int], Shipment] = {}
+        for member, source, direction in zip(members, sources, directions, strict=True):
+            if source[0] is not member and source not in shipments:
+                shipments[source] = (
+                    sender.export(*source, direction, nbytes)
+                    if uploaded is None
+                    else Shipment(uploaded, nbytes, is_upload=True)
+                )
+        for member, (origin, id), code in zip(members, sources, codes, strict=True):
+            if origin is member:
+                member.add((member.index, code, record[OUTPUT], id))
+            else:
+                member.receive((member.index, code, record[OUTPUT], id), shipments[origin, id])
+
+    sender.post(deliver)
+    return value
+
+
+@lru_cache(maxsize=4096)
+def _arrival(
+    spec: Spec, device: str, on_host: bool, origin: str, direction: str | Literal[False], purpose: str, site: Site
+) -> bytes:
+    """The step that receives a value or, without a direction, gives one that is there already another id."""
+    specs = (spec,)
+    if not direction:
+        return Step(
+            "identity", {}, (Role.VALUE,), specs, specs, device, f"for {purpose}", site, on_host=on_host
+        ).encode()
+    attrs, reason = {"direction": direction, "source": origin}, f"copied from {origin} for {purpose}"
+    return Step(RECEIVE, attrs, (Role.REMOTE,), specs, specs, device, reason, site, on_host=on_host).encode()

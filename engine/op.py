@@ -26,6 +26,8 @@ class Op:
     effect: bool = False  # it matters even if its result is unused, so a trace never prunes or merges it
     # Runs it eagerly in place of a kernel: (*operands, **attributes) -> its outputs.
     drive: Callable[..., Any] | None = None
+    exchanges: bool = False  # its `drive` only moves data between devices, and never waits
+    universal: bool = False  # its kernel is part of the engine, and on every type of device
     kernels: dict[str, bytes] | None = None  # of a custom op: its packed function for each type of device
 
 

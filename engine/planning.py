@@ -14,10 +14,11 @@ from eagre.devices.dtypes import WEAK_TYPES, dtype_name
 from eagre.devices.errors import InvalidArgumentError, OpError
 from eagre.devices.failures import Diagnosis, Site, diagnose
 from eagre.devices.instructions import Role, Step
-from eagre.devices.names import DEVICE_TYPES, parse_name, parse_request
+from eagre.devices.names import DEVICE_TYPES, DeviceName, parse_name, parse_request
 from eagre.devices.specs import UNKNOWN, Spec
 from eagre.engine.lane import Lane
 from eagre.engine.op import Op
+from eagre.engine.parallel import placing
 from eagre.engine.runtime import Runtime
 from eagre.engine.scope import Scope
 from eagre.engine.value import Kind, kind_of
@@ -61,15 +62,21 @@ def make_plan(
     specs = [operand.spec if isinstance(operand, Kind) else _immediate(operand) for operand in operands]
     outputs, refusal = _predict(op, specs, attrs, late)
     data = [kind for kind in operands[: len(operands) - len(late)][: op.data] if isinstance(kind, Kind)]
-    lane, reason, deliberate = _place(runtime, op, data, outputs, device, scope, site)
+    question = _question(runtime, op, data, outputs)
+    pinned = _pinned(device)
+    lanes = [kind.lane for kind in operands if isinstance(kind, Kind)]
+    lane: Lane
+    if (group := placing.group_for(runtime, op, lanes, pinned, scope.device)) is not None:
+        lane, reason, deliberate = group, "once on each component of the parallel device", True
+    else:
+        lane, reason, deliberate = _place(runtime, question._replace(pinned=pinned), data, device, scope, site)
     from_shape = op.host_result or _is_shape_arithmetic(op, operands, outputs)
 
     plan = Plan()
     plan.kinds = [kind_of(runtime, spec, lane, deliberate, op.host_data, from_shape) for spec in outputs]
-    on_host, custom = (
-        all(kind.on_host for kind in plan.kinds) and not (op.kernels or op.drive),
-        _send_kernel(runtime, op, lane),
-    )
+    on_host = all(kind.on_host for kind in plan.kinds) and not (op.kernels or op.drive)
+    on_host |= group is not None and placing.needs_host(runtime, group, question)
+    custom = _send_kernel(runtime, op, lane)
     roles = tuple(Role.VALUE if isinstance(operand, Kind) else Role.IMMEDIATE for operand in operands)
     attrs = {name: value for name, value in attrs.items() if name not in late}
     plan.step = Step(
@@ -104,8 +111,9 @@ def _send_kernel(runtime: Runtime, op: Op, lane: Lane) -> str | None:
         return None
     if op not in lane.kernel_keys:
         key = os.urandom(8).hex()
-        lane.kernels[key] = op.kernels["GPU" if lane.is_gpu else "CPU"]
-        weakref.finalize(op, runtime.sender.log.append, partial(runtime.sender.forget, lane, key)).atexit = False
+        for member in lane.members:
+            member.kernels[key] = op.kernels["GPU" if member.is_gpu and "GPU" in op.kernels else "CPU"]
+            weakref.finalize(op, runtime.sender.log.append, partial(runtime.sender.forget, member, key)).atexit = False
         lane.kernel_keys[op] = key
     return lane.kernel_keys[op]
 
@@ -137,24 +145,31 @@ def _predict(
     return outputs, None
 
 
-def _place(
-    runtime: Runtime, op: Op, data: list[Kind], outputs: tuple[Spec, ...], device: Any, scope: Scope, site: Site
-) -> tuple[Lane, str, bool]:
-    """The op's device, the reason for it, and whether it was chosen on purpose."""
+def _question(runtime: Runtime, op: Op, data: list[Kind], outputs: tuple[Spec, ...]) -> Question:
     results = _dtype_names(outputs)
     dtypes = _dtype_names([kind.spec for kind in data]) if data else results
-    custom = frozenset(DEVICE_TYPES if op.drive else op.kernels) if op.drive or op.kernels else None  # type: ignore[arg-type]
+    custom = frozenset(DEVICE_TYPES if op.drive or op.universal else op.kernels or ()) or None
     soft = runtime.options.soft_device_placement
-    question = Question(op.name, dtypes, soft, host_data=op.host_data, results=results, custom=custom)
+    return Question(op.name, dtypes, soft, host_data=op.host_data, results=results, custom=custom)
+
+
+def _pinned(device: Any) -> DeviceName | None:
+    if isinstance(device, Beside):
+        return parse_name(device.kind.lane.device)
+    return None if device is None else parse_request(device)
+
+
+def _place(
+    runtime: Runtime, question: Question, data: list[Kind], device: Any, scope: Scope, site: Site
+) -> tuple[Lane, str, bool]:
+    """The op's device, the reason for it, and whether it was chosen on purpose."""
     votes: Counter[str] = Counter()
     for kind in data:
         if kind.deliberate:
             votes[kind.lane.device] += kind.spec.nbytes
     deliberate = True
-    if isinstance(device, Beside):
-        question, deliberate = (question._replace(pinned=parse_name(device.kind.lane.device)), device.kind.deliberate)
-    elif device is not None:
-        question = question._replace(pinned=parse_request(device))
+    if device is not None:
+        deliberate = not isinstance(device, Beside) or device.kind.deliberate
     elif scope.device is not None:
         question = question._replace(scope=scope.device)
     elif votes:
@@ -163,7 +178,7 @@ def _place(
         deliberate = False
     placement = runtime.place(question)
     if placement.device is None:
-        raise InvalidArgumentError(f"cannot be placed: {placement.reason}", op.name)
+        raise InvalidArgumentError(f"cannot be placed: {placement.reason}", question.op)
     if placement.warning and not runtime.warned_of_unused_gpus:
         runtime.warned_of_unused_gpus = True
         warnings.warn_explicit(placement.warning, UserWarning, site.filename, site.lineno)

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from eagre.devices import variants
+from eagre.devices.components import by_component
+from eagre.devices.errors import InvalidArgumentError
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import Request
-from eagre.devices.specs import Spec
-from eagre.engine.lane import Lane
+from eagre.devices.specs import Spec, merged
+from eagre.engine.lane import Group, Lane
+from eagre.engine.parallel.placing import described
 from eagre.engine.promise import FOREVER, Deadline
 from eagre.engine.requests import raise_failure, request_all, request_one
 from eagre.engine.runtime import Runtime
@@ -21,7 +24,30 @@ _BYTES_PER_THREAD = 8 * 1024 * 1024
 
 def fetch(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Any]:
     """The values as NumPy arrays, which may be read-only views of the object store."""
+    for value in values:
+        if type(value.kind.lane) is Group:
+            resolve_specs([value], deadline)  # a failure tells more
+            raise _unreadable(value)
     return [variants.from_wire(data) for data in _ask("fetch", values, deadline)]
+
+
+def fetch_components(value: Value, deadline: Deadline = FOREVER) -> list[Any]:
+    """A parallel value as an array for each component."""
+    return [variants.from_wire(data) for data in _ask_members("fetch", [value], deadline)[0]]
+
+
+def disagreement(value: Value, quality: str) -> InvalidArgumentError:
+    """The error for asking a parallel tensor for something in which its components differ."""
+    devices = [lane.device for lane in value.kind.lane.members]
+    specs = by_component(devices, _ask_members("describe", [value], FOREVER)[0])
+    return InvalidArgumentError(f"this parallel tensor has no one {quality}, as it is {specs}. Unpack it first")
+
+
+def _unreadable(value: Value) -> TypeError:
+    return TypeError(
+        f"a parallel tensor has a value on each component of {described(value.kind.lane)}; "
+        "read pd.unpack(t) or pd.gather(t)"
+    )
 
 
 def resolve_specs(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Spec]:
@@ -34,6 +60,8 @@ def resolve_specs(values: Sequence[Value], deadline: Deadline = FOREVER) -> list
 
 
 def object_ref(value: Value) -> Any:
+    if type(value.kind.lane) is Group:
+        raise _unreadable(value)
     if not hasattr(value, "ref"):
         sender, lane, request = value.runtime.sender, value.kind.lane, Request("publish", (value.id,))
         value.ref = sender.run(lambda: sender.send(lane, request)).reply.ref
@@ -43,15 +71,21 @@ def object_ref(value: Value) -> Any:
 
 def _ask(method: str, values: Sequence[Value], deadline: Deadline) -> list[Any]:
     """One answer for each value, in one round trip for each device. Raises the earliest root cause."""
-    for value in values:
-        raise_failure(value.kind.lane.loss_of(value.id))
-    if len(values) == 1:  # the usual read, whose latency counts
+    if len(values) == 1 and type(values[0].kind.lane) is not Group:  # the usual read, whose latency counts
         (value,) = values
+        raise_failure(value.kind.lane.loss_of(value.id))
         answer = request_one(value.runtime, value.kind.lane, Request(method, (value.id,)), deadline)
         return [raise_failure(answer[0])]
+    return [answers[0] if len(answers) == 1 else merged(answers) for answers in _ask_members(method, values, deadline)]
+
+
+def _ask_members(method: str, values: Sequence[Value], deadline: Deadline) -> list[list[Any]]:
+    """For each value, the answer of each device that holds it."""
     wanted: dict[Runtime, dict[Lane, list[int]]] = {}
     for value in values:
-        wanted.setdefault(value.runtime, {}).setdefault(value.kind.lane, []).append(value.id)
+        for lane in value.kind.lane.members:
+            raise_failure(lane.loss_of(value.id))
+            wanted.setdefault(value.runtime, {}).setdefault(lane, []).append(value.id)
     answers: dict[tuple[Lane, int], Any] = {}
     for runtime, lanes in wanted.items():
         requests = [(lane, Request(method, tuple(ids))) for lane, ids in lanes.items()]
@@ -60,7 +94,7 @@ def _ask(method: str, values: Sequence[Value], deadline: Deadline) -> list[Any]:
                 answers[lane, id] = reply if type(reply) is Failure else reply[position]
     if failures := [answer for answer in answers.values() if type(answer) is Failure]:
         raise min(failures, key=lambda failure: failure.precedence).surface()
-    return [answers[value.kind.lane, value.id] for value in values]
+    return [[answers[lane, value.id] for lane in value.kind.lane.members] for value in values]
 
 
 def owned_copy(array: Any) -> Any:

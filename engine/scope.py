@@ -1,13 +1,13 @@
 """Scopes: what the `with` blocks around an op ask of it. Each thread and asyncio task has its own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol
 
-from eagre.devices.names import DeviceName, parse_request
+from eagre.devices.names import PARALLEL, DeviceName, parse_request
 
 if TYPE_CHECKING:
     from eagre.engine.context import DeviceRecord
@@ -73,6 +73,13 @@ def init_scope() -> Iterator[None]:
     outer = current_scope.get()
     with entered(outer.device, outer.synchronous, None):
         yield
+
+
+def outside_parallel_scope() -> AbstractContextManager[None]:
+    """Keeps the tensors made inside ordinary."""
+    outer = current_scope.get()
+    parallel = outer.device is not None and outer.device.type == PARALLEL
+    return entered(None, outer.synchronous, outer.interpreter) if parallel else nullcontext()
 
 
 def executing_eagerly() -> bool:

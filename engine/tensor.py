@@ -89,14 +89,21 @@ class Tensor(ArrayMethods):
     def dtype(self) -> DType:
         """The element type. Like `shape`, it waits only if the op could not predict it."""
         dtype = self._spec.dtype
-        return reading.resolve_specs([self._value])[0].dtype if dtype is None else dtype
+        if dtype is None and (dtype := reading.resolve_specs([self._value])[0].dtype) is None:
+            raise reading.disagreement(self._value, "dtype")
+        return dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The sizes, as a `TensorShape`. It waits only if they depend on data, or the op failed."""
+        """The sizes, as a `TensorShape`. It waits only if they depend on data, or the op failed.
+
+        A size that differs between the components of a parallel tensor is `None`.
+        """
         shape = self._spec.shape
         if shape is None or None in shape:
             shape = reading.resolve_specs([self._value])[0].shape
+            if shape is None:
+                raise reading.disagreement(self._value, "rank")
         return TensorShape(shape)  # type: ignore[return-value]
 
     @property
@@ -106,7 +113,9 @@ class Tensor(ArrayMethods):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        if None in (shape := self.shape):
+            raise reading.disagreement(self._value, "size")
+        return math.prod(shape)
 
     def get_shape(self) -> TensorShape:
         return TensorShape(self.shape)
@@ -119,7 +128,9 @@ class Tensor(ArrayMethods):
     def __len__(self) -> int:
         if self.ndim == 0:
             raise TypeError("a scalar tensor has no len() and cannot be iterated")
-        return self.shape[0]
+        if (length := self.shape[0]) is None:
+            raise reading.disagreement(self._value, "length")
+        return length
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
@@ -174,7 +185,7 @@ class Tensor(ArrayMethods):
     def ready(self) -> bool:
         """Whether the op has ended, well or badly."""
         value = self._value
-        return is_ready(value.runtime, value.kind.lane, value.id)
+        return all(is_ready(value.runtime, lane, value.id) for lane in value.kind.lane.members)
 
     def wait(self, timeout: float | None = None) -> Self:
         """Waits for the value without fetching it, and raises if its op failed."""

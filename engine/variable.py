@@ -13,7 +13,7 @@ from eagre.engine.dispatch import apply
 from eagre.engine.op import Op
 from eagre.engine.ops import arguments, creation, filling, manipulation, state, ufuncs
 from eagre.engine.planning import Beside
-from eagre.engine.scope import current_scope, current_trace, init_scope
+from eagre.engine.scope import current_scope, current_trace, init_scope, outside_parallel_scope
 from eagre.engine.tensor import Tensor, TensorLike
 from eagre.engine.value import Kind, Value
 
@@ -79,12 +79,12 @@ class Variable(Tensor):
 
     def assign(self, value: TensorLike) -> Self:
         """Replaces the value by one of the same shape, cast to the variable's dtype."""
-        with self._owner.as_default():
+        with self._owner.as_default(), outside_parallel_scope():
             new = creation.assignable(value, self._spec.dtype)
         return self._replace(new, (new,))
 
     def _replace(self, new: Tensor, sources: Sequence[Any] = ()) -> Self:
-        assign_together([self], [state.conformed(new, self._spec, None, sources)])
+        assign_together([self], [state.conformed(new, self._spec, self, sources)])
         return self
 
     def _after(self, new: Tensor) -> list[Value]:
@@ -102,7 +102,7 @@ class Variable(Tensor):
         return self._update(ufuncs.OPS["subtract"], delta)
 
     def _update(self, op: Op, *operands: Any, **attrs: Any) -> Self:
-        with self._lock:
+        with self._lock, outside_parallel_scope():
             return self._replace(apply(op, self, *operands, **attrs, device=Beside(self._home)), operands)
 
     def _restore(self) -> None:

@@ -4,12 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from eagre.devices.components import Component
 from eagre.devices.dtypes import FLOAT, INTEGER, DType
 from eagre.devices.kernels.registry import Array, Module, kernel
 
 
-def _generator(seed: int, counter: int) -> Any:
-    return np.random.Generator(np.random.Philox(key=np.array([seed, counter], np.uint64)))
+def _generator(seed: int, counter: int, component: Component | None) -> Any:
+    """Each component of a parallel device draws from its own part of the stream."""
+    start = [0, 0, 0, component.rank if component else 0]
+    return np.random.Generator(np.random.Philox(counter=start, key=np.array([seed, counter], np.uint64)))
 
 
 def _drawn_as(dtype: DType) -> Any:
@@ -22,9 +25,11 @@ def _fitted(xp: Module, parameter: Any, shape: tuple[int, ...], dtype: Any) -> A
     return parameter
 
 
-@kernel(FLOAT | INTEGER)
-def random_uniform(xp: Module, low: Any, high: Any, seed: int, counter: int, *, shape: Any, dtype: DType) -> Array:
-    unit = xp.asarray(_generator(seed, counter).random(shape, _drawn_as(dtype)))
+@kernel(FLOAT | INTEGER, per_component=True)
+def random_uniform(
+    xp: Module, low: Any, high: Any, seed: int, counter: int, *, shape: Any, dtype: DType, component: Any = None
+) -> Array:
+    unit = xp.asarray(_generator(seed, counter, component).random(shape, _drawn_as(dtype)))
     low, high = _fitted(xp, low, unit.shape, dtype), _fitted(xp, high, unit.shape, dtype)
     if (low > high).any():
         raise ValueError("minval is greater than maxval")
@@ -32,9 +37,11 @@ def random_uniform(xp: Module, low: Any, high: Any, seed: int, counter: int, *, 
     return xp.where(drawn < high, drawn, low)  # rounding may reach the upper bound, which is excluded
 
 
-@kernel(FLOAT | INTEGER)
-def random_normal(xp: Module, mean: Any, stddev: Any, seed: int, counter: int, *, shape: Any, dtype: DType) -> Array:
-    drawn = xp.asarray(_generator(seed, counter).standard_normal(shape, _drawn_as(dtype)))
+@kernel(FLOAT | INTEGER, per_component=True)
+def random_normal(
+    xp: Module, mean: Any, stddev: Any, seed: int, counter: int, *, shape: Any, dtype: DType, component: Any = None
+) -> Array:
+    drawn = xp.asarray(_generator(seed, counter, component).standard_normal(shape, _drawn_as(dtype)))
     stddev = _fitted(xp, stddev, drawn.shape, drawn.dtype)
     if (stddev < 0).any():
         raise ValueError("stddev is negative")
@@ -43,12 +50,14 @@ def random_normal(xp: Module, mean: Any, stddev: Any, seed: int, counter: int, *
     return drawn.astype(dtype, copy=False)
 
 
-@kernel(INTEGER)
-def random_integers(xp: Module, low: Any, high: Any, seed: int, counter: int, *, shape: Any, dtype: DType) -> Array:
+@kernel(INTEGER, per_component=True)
+def random_integers(
+    xp: Module, low: Any, high: Any, seed: int, counter: int, *, shape: Any, dtype: DType, component: Any = None
+) -> Array:
     low, high = (bound if isinstance(bound, int | float) else bound.tolist() for bound in (low, high))
-    return xp.asarray(_generator(seed, counter).integers(low, high, shape, dtype))
+    return xp.asarray(_generator(seed, counter, component).integers(low, high, shape, dtype))
 
 
-@kernel()
-def random_permutation(xp: Module, x: Array, seed: int, counter: int) -> Array:
-    return x[xp.asarray(_generator(seed, counter).permutation(len(x)))]
+@kernel(per_component=True)
+def random_permutation(xp: Module, x: Array, seed: int, counter: int, *, component: Any = None) -> Array:
+    return x[xp.asarray(_generator(seed, counter, component).permutation(len(x)))]

@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from eagre.devices.calls import entering_loop, next_counter, truth
+from eagre.devices.components import by_component
+from eagre.devices.errors import InvalidArgumentError
 from eagre.devices.programs import COND, WHILE
-from eagre.devices.specs import Spec
+from eagre.devices.specs import Spec, merged
+from eagre.engine import reading
 from eagre.engine.context import context
 from eagre.engine.dispatch import apply
 from eagre.engine.functions import executable, passes
 from eagre.engine.functions.graph import Dataflow
 from eagre.engine.functions.tracing import Trace
+from eagre.engine.lane import Group
 from eagre.engine.op import Op
 from eagre.engine.ops import creation, filling
 from eagre.engine.ops.state import conformed
@@ -21,7 +25,17 @@ from eagre.engine.variable import Variable, assign_together
 
 
 def _holds(predicate: TensorLike) -> bool:
-    return truth(predicate.numpy()) if isinstance(predicate, Tensor) else bool(predicate)
+    if not isinstance(predicate, Tensor):
+        return bool(predicate)
+    if type(lane := predicate._value.kind.lane) is not Group:
+        return truth(predicate.numpy())
+    truths = [truth(array) for array in reading.fetch_components(predicate._value)]
+    if len(set(truths)) > 1:
+        raise InvalidArgumentError(
+            "a predicate must be the same on every component, unless its cond or while_loop is traced and has no "
+            f"collective; it is {by_component([member.device for member in lane.members], truths)}"
+        )
+    return truths[0]
 
 
 def _drive_cond(predicate: Tensor, *inputs: Any, if_true: Dataflow, if_false: Dataflow, **attrs: Any) -> list[Tensor]:
@@ -61,10 +75,7 @@ def _merged(a: Spec, b: Spec, problem: str) -> Spec:
     """What is known of a value that may be either."""
     if not a.admits(b):
         raise TypeError(f"{problem}: {a} and {b}")
-    dtype = None if a.dtype is None or b.dtype is None else a.dtype
-    if a.shape is None or b.shape is None:
-        return Spec(dtype, None)
-    return Spec(dtype, tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)))
+    return merged([a, b])
 
 
 def _kept_to(before: Tensor, after: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from eagre.engine.functions.graph import Dataflow, Node, Ref, issue, replay
 from eagre.engine.functions.lowering import Placement, Segment
 from eagre.engine.functions.tracing import host_kind
 from eagre.engine.op import Op
+from eagre.engine.parallel import effects
 from eagre.engine.planning import Beside
 from eagre.engine.scope import current_scope
 from eagre.engine.tensor import Tensor
@@ -33,7 +34,8 @@ class Executable:
         last = self.stages[-1] if self.stages else None
         # One program runs whole or fails whole. Any more need tokens to keep their effects in order.
         alone = len(self.stages) == 1 and isinstance(last, Segment) and set(flow.outputs) == set(last.outputs) != set()
-        self._ordered = (flow.has_effects or flow.assigns) and not alone
+        self._has_effects = flow.has_effects
+        self._ordered = (self._has_effects or flow.assigns) and not alone
         if self._ordered:
             self.stages = placement.stages(tokens=True)
             self.stages += self._gates()
@@ -56,19 +58,23 @@ class Executable:
         token: Any = True
         for stage, op in zip(self.stages, self._ops, strict=True):
             if isinstance(stage, Node):
-                if isinstance(token, Tensor):
-                    token.wait()
-                outputs = issue(stage, [values[x] if type(x) is Ref else x for x in stage.operands])
+                operands = [values[x] if type(x) is Ref else x for x in stage.operands]
+                if stage.op.exchanges and self._ordered and isinstance(token, Tensor):
+                    outputs, token = effects.exchange(stage, operands, token, has_effects=self._has_effects)
+                else:
+                    if isinstance(token, Tensor) and not stage.op.exchanges:
+                        token.wait()
+                    outputs = issue(stage, operands)
             else:
                 assert op is not None
                 operands = [values[id] for id in stage.inputs]
                 if self._ordered:
                     elsewhere = isinstance(token, Tensor) and token._value.kind.lane is not stage.beside.lane
-                    operands.append(token.to_device(stage.beside.lane.device) if elsewhere else token)
+                    operands.append(effects.token_on(stage.beside.lane, token) if elsewhere else token)
                 outputs = apply(op, *operands, device=Beside(stage.beside))
                 token = outputs.pop() if self._ordered else outputs[0]
             values.update(zip(stage.outputs, outputs, strict=True))
-        if wait and flow.has_effects and isinstance(token, Tensor):
+        if wait and self._has_effects and isinstance(token, Tensor):
             token.wait()
         return [Tensor._around(values[ref]._value) for ref in flow.outputs]
 

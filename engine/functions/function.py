@@ -12,11 +12,14 @@ from typing import Any, overload
 import numpy as np
 
 from eagre.devices.dtypes import as_dtype
+from eagre.devices.names import PARALLEL
 from eagre.devices.specs import Spec
 from eagre.engine.context import Context, context
 from eagre.engine.functions import compiler_ir, executable, listing, passes
 from eagre.engine.functions.tracing import Trace, host_kind
+from eagre.engine.lane import Group
 from eagre.engine.ops import creation
+from eagre.engine.scope import current_scope
 from eagre.engine.shapes import TensorSpec
 from eagre.engine.tensor import Tensor
 from eagre.engine.variable import Variable, assign_together
@@ -50,6 +53,13 @@ class Call:
         self.leaves: list[Any] = leaves
         self.inputs = [leaf for leaf in leaves if _is_input(leaf)]
         self.signature = tuple(map(_signature_of, leaves))
+        # A trace may depend on a parallel device: its collectives name it, and their shapes follow from its size.
+        scope = current_scope.get().device
+        lanes = [x._value.kind.lane for x in self.inputs if isinstance(x, Tensor)]
+        self.parallel = (
+            scope if scope is not None and scope.type == PARALLEL else None,
+            frozenset(lane.device for lane in lanes if type(lane) is Group),
+        )
 
     def input_kinds(self) -> list[Any]:
         return [x._value.kind if isinstance(x, Tensor) else host_kind(self.context, _spec(x)) for x in self.inputs]
@@ -153,7 +163,7 @@ def _difference(earlier: ConcreteFunction, call: Call) -> str:
                 for x in (before, now)
             ]
             return f"argument {position} (counting through containers) was {shown[0]} and is now {shown[1]}"
-    return "the context or the order of keys changed"
+    return "the context, the parallel device or the order of keys changed"
 
 
 class Function:
@@ -189,7 +199,7 @@ class Function:
         )
 
     def _concrete(self, call: Call) -> ConcreteFunction:
-        key = id(call.context), call.structure, call.keys, call.signature
+        key = id(call.context), call.structure, call.keys, call.signature, call.parallel
         try:
             hash(key)
         except TypeError as error:

@@ -28,7 +28,7 @@ class Placed(NamedTuple):
     node: Node
     step: Step
     kind: Kind  # of its first output
-    driven: bool  # a `cond` or loop over several devices, which the client must drive
+    driven: bool  # a collective, or a `cond` or loop over several devices, which the client must drive
 
     @property
     def lane(self) -> Lane:
@@ -61,7 +61,7 @@ class Placement:
                 self._fold(node, scope)
             else:
                 self.kinds.update(zip(node.outputs, plan.kinds, strict=True))
-                step = self._nest(node, plan) if node.op.drive else plan.step
+                step = None if node.op.exchanges else self._nest(node, plan) if node.op.drive else plan.step
                 self.placed.append(Placed(node, step or plan.step, plan.kinds[0], driven=step is None))
 
     def stages(self, *, tokens: bool) -> list[Segment | Node]:

@@ -8,6 +8,7 @@ from eagre.engine.gradients import (  # noqa: F401
     linear_algebra,
     manipulation,
     nn,
+    parallel,
     reductions,
     solvers,
 )

@@ -9,6 +9,7 @@ from eagre.devices.specs import Spec
 from eagre.engine import dispatch
 from eagre.engine.gradients.registry import Call, Cotangents, constant_ops, rule_of
 from eagre.engine.gradients.shapes import is_complex, known_shape, summed_to
+from eagre.engine.lane import Group
 from eagre.engine.op import Op
 from eagre.engine.ops import manipulation, numerics, state, ufuncs
 from eagre.engine.planning import Beside, Late
@@ -116,10 +117,13 @@ def _accumulate(totals: dict[Value, Value], target: Value, g: Tensor, among_arra
         if known_shape(g) != known_shape(x):  # a size that is known of one alone
             g = state.conformed(g, Spec(x.dtype, known_shape(x)), x, ())
     here, there = g._value.kind, target.kind
-    if here.lane is not there.lane and (here.deliberate or there.deliberate):
+    # That of a replicated tensor stays parallel: each component has its own, and they are never summed unasked.
+    if here.lane is not there.lane and (here.deliberate or there.deliberate) and type(here.lane) is not Group:
         g = dispatch.apply(manipulation.IDENTITY, g, device=Beside(there))
     if target in totals:
-        g = dispatch.apply(ufuncs.OPS["add"], _handle(totals[target]), g, device=Beside(g._value.kind))
+        total = totals[target]
+        beside = total.kind if type(total.kind.lane) is Group else g._value.kind
+        g = dispatch.apply(ufuncs.OPS["add"], _handle(total), g, device=Beside(beside))
     totals[target] = g._value
 
 

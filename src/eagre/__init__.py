@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from numpy import newaxis
 
-from eagre import errors, fft, linalg, nn, random, testing
+from eagre import collective, errors, fft, linalg, nn, random, testing
 from eagre.devices import dtypes as _dtypes
 from eagre.devices.dtypes import bool_ as bool
 from eagre.devices.dtypes import (
@@ -186,6 +186,7 @@ from eagre.engine.ops.sets import (
     unique_inverse,
     unique_values,
 )
+from eagre.engine.parallel.device import ParallelDevice
 from eagre.engine.scope import device, executing_eagerly, init_scope, synchronous
 from eagre.engine.shapes import TensorShape, TensorSpec
 from eagre.engine.tensor import Tensor
@@ -208,6 +209,7 @@ else:
 __all__ = [
     "Context",
     "Graph",
+    "ParallelDevice",
     "Tensor",
     "TensorShape",
     "TensorSpec",
@@ -254,6 +256,7 @@ __all__ = [
     "check_numerics",
     "clip",
     "collect_graphs",
+    "collective",
     "complex64",
     "complex128",
     "concat",

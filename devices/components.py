@@ -1,0 +1,47 @@
+"""What a device knows of the parallel devices to which it belongs.
+
+All components get the same steps, placed on the parallel device. Each is told once which of them it is.
+"""
+
+import pickle
+from collections.abc import Sequence
+from typing import NamedTuple
+
+DEFINITION = "component "  # begins the keys of these definitions, which travel as custom kernels do
+
+
+class Component(NamedTuple):
+    group: str  # the parallel device's name
+    rank: int
+    devices: tuple[str, ...]  # of all components
+
+    @property
+    def device(self) -> str:
+        return self.devices[self.rank]
+
+    def __str__(self) -> str:
+        return f"component {self.rank} of {self.group}"
+
+
+def definitions(group: str, devices: Sequence[str]) -> list[dict[str, bytes]]:
+    """What to send each component. The rank is in the key, so that all share one list of names."""
+    names = pickle.dumps(tuple(devices), 5)
+    return [{f"{DEFINITION}{rank} {group}": names} for rank in range(len(devices))]
+
+
+def defined(key: str, definition: bytes) -> Component:
+    rank, group = key.removeprefix(DEFINITION).split()
+    return Component(group, int(rank), pickle.loads(definition))
+
+
+def by_component(devices: Sequence[str], values: Sequence[object], shown: int = 4) -> str:
+    """For messages: each distinct value, and the first components that have it."""
+    holders: dict[str, list[str]] = {}
+    for rank, (device, value) in enumerate(zip(devices, values, strict=True)):
+        holders.setdefault(str(value), []).append(f"component {rank} ({device})")
+    parts = [f"{value} on {_some(names, shown, ', ')}" for value, names in holders.items()]
+    return _some(parts, shown, "; ")
+
+
+def _some(items: list[str], shown: int, separator: str) -> str:
+    return separator.join(items[:shown]) + (f" and {len(items) - shown} more" if len(items) > shown else "")

@@ -1,0 +1,1 @@
+"""The parallel device, and its collectives."""
