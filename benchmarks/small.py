@@ -37,7 +37,7 @@ def _scalars(xp: Any, x: Any, count: int) -> Any:
 def _mixed(xp: Any, x: Any, count: int) -> Any:
     for _ in range(count // 8):
         square = xp.reshape(x, (4, 4))
-        x = xp.where(x > 0.5, xp.tanh(x), 1.0) + xp.sum(square @ square) / 64
+        x = xp.where(x > 0.5, xp.tanh(x), 1.0) + xp.sum(square @ square) / 1000
     return x
 
 

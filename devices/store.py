@@ -75,7 +75,7 @@ class Store:
             if (buffer := self.buffers.get(source)) is not None:
                 if buffer.root is root:
                     return buffer
-            elif self.values.get(source) is root:
+            elif source in self.values and self.values[source] is root:
                 buffer = self.buffers[source] = Buffer(root, root.nbytes, reusable=False)
                 buffer.owners = 1
                 return buffer

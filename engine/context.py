@@ -112,11 +112,11 @@ class Context:
     @contextmanager
     def as_default(self) -> Iterator[Self]:
         """Makes this the current context of this thread or asyncio task."""
-        token = _current.set(self)
+        token = current_context.set(self)
         try:
             yield self
         finally:
-            _current.reset(token)
+            current_context.reset(token)
 
     def list_physical_devices(self, type: str | None = None) -> list[DeviceRecord]:
         """The hardware: one CPU for each node, however it is split."""
@@ -205,14 +205,14 @@ class Context:
         runtime.configure(self._options, self._local_cpus or self._options.cpu_devices)
 
 
-_current: ContextVar[Context | None] = ContextVar("eagre_context", default=None)
+current_context: ContextVar[Context | None] = ContextVar("eagre_context", default=None)
 _default: Context | None = None
 _default_lock = threading.Lock()
 
 
 def context() -> Context:
     """The current context: that of the innermost `as_default()`, else the default one."""
-    return _current.get() or _default or _default_context({})
+    return current_context.get() or _default or _default_context({})
 
 
 def _default_context(options: dict[str, Any]) -> Context:

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.dtypes import WEAK_TYPES
+from eagre.devices.instructions import OUTPUT, Record
 from eagre.engine import eager, host_data
-from eagre.engine.context import context
+from eagre.engine.context import context, current_context
 from eagre.engine.op import Op
 from eagre.engine.planning import Late, make_plan
 from eagre.engine.scope import current_scope
 from eagre.engine.sender import Lease
 from eagre.engine.sites import issuing_frame, replayed_site, site_of, user_files
 from eagre.engine.tensor import Tensor
-from eagre.engine.value import Value
+from eagre.engine.value import Kind, Value
 
 _MAX_PLANS = 16_384
 _MAX_PLANS_OF_AN_OP = 64
@@ -30,9 +31,12 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
     """
     frame = _getframe(1)
     frame = frame.f_back or frame
+    scope = _get_scope()
+    if scope.interpreter is not None:
+        return _apply_in_full(op, operands, attrs, frame)
     if frame.f_code.co_filename not in user_files:
         frame = issuing_frame(frame)
-    key = [op, _get_scope(), id(frame.f_code), frame.f_lasti]
+    key = [op, scope, id(frame.f_code), frame.f_lasti]
     record = [0, b"", 0]
     held = []  # so that no other thread frees an input before the record is in the log
     for operand in operands:
@@ -53,23 +57,52 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
         plan = None
     if plan is None or plan.kind is None:
         return _apply_in_full(op, operands, attrs, frame)
-
     sender = runtime.sender
-    log = sender.log
-    if len(log) > sender.attention:
+    if len(sender.log) > sender.attention:
         sender.attend()
-    value = _new(Value)
-    record[0] = plan.lane_index
-    record[1] = plan.code
-    record[2] = value.id = output = next(sender.ids)
-    value.kind = plan.kind
-    value.context = source.context
-    value.runtime = runtime
-    entry = tuple(record)
-    lease = Lease(value, log.append)
-    lease.record = entry
+    record[0], record[1], record[2] = plan.lane_index, plan.code, next(sender.ids)
+    return _commit(tuple(record), plan.kind, source)
+
+
+def apply_operator(op: Op, left: Tensor, right: Any) -> Tensor:
+    """`apply` for `left + right` and its like, the commonest of ops, without the cost of being general."""
+    scope = _get_scope()
+    if scope.interpreter is not None:
+        return apply(op, left, right)
+    try:
+        frame, source = _getframe(2), left._value
+        if frame.f_code.co_filename not in user_files:
+            frame = issuing_frame(frame)
+        kind: Kind | type
+        if type(right) is Tensor:
+            held = right._value
+            kind, operand = held.kind, held.id
+        else:
+            kind, operand = type(right), right
+        plan = source.runtime.plans.get((op, scope, id(frame.f_code), frame.f_lasti, source.kind, kind))
+    except (TypeError, ValueError):  # a traced value, or no caller
+        plan = None
+    if plan is None or plan.kind is None:
+        return apply(op, left, right)
+    sender = source.runtime.sender
+    if len(sender.log) > sender.attention:
+        sender.attend()
+    return _commit((plan.lane_index, plan.code, next(sender.ids), source.id, operand), plan.kind, source)
+
+
+def _commit(record: Record, kind: Kind, sibling: Value) -> Tensor:
+    """Puts an op into the log of `sibling`'s context, and returns its output."""
+    value = Value()
+    value.id = output = record[OUTPUT]
+    value.kind = kind
+    value.context = sibling.context
+    value.runtime = runtime = sibling.runtime
+    sender = runtime.sender
+    append = sender.log.append
+    lease = Lease(value, append)
+    lease.record = record
     sender.live[output] = lease
-    log.append(entry)  # the commit: before it the op does not exist, and after it nothing can undo it
+    append(record)  # before this the op does not exist, and after it nothing can undo it
     tensor = _new(Tensor)
     tensor._value = value
     return tensor
@@ -77,13 +110,13 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
 
 def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], frame: FrameType) -> Any:
     scope = _get_scope()
-    if late := [name for name, value in attrs.items() if isinstance(value, Tensor)]:
+    if attrs and (late := [name for name, value in attrs.items() if isinstance(value, Tensor)]):
         operands += tuple(attrs[name] for name in late)
         attrs = attrs | dict.fromkeys(late, Late())
     inputs = [operand._value if isinstance(operand, Tensor) else operand for operand in operands]
     contexts = [value.context for value in inputs if isinstance(value, Value)]
     owner = contexts[0] if contexts else context()
-    if any(other is not owner for other in contexts):
+    if contexts.count(owner) != len(contexts):
         for other in contexts:
             other._runtime.sender.check_open()
         raise ValueError(
@@ -100,9 +133,12 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
             keeps_scalars = op.scalars != "convert"
 
     if scope.interpreter is not None or op.drive is not None:
-        tensors = tuple(Tensor._around(value) if isinstance(value, Value) else value for value in inputs)
-        with owner.as_default():
+        tensors = tuple([Tensor._around(value) if isinstance(value, Value) else value for value in inputs])
+        token = current_context.set(owner)
+        try:
             return scope.interpreter.apply(op, tensors, attrs) if scope.interpreter else op.drive(*tensors, **attrs)  # type: ignore[misc]
+        finally:
+            current_context.reset(token)
 
     for value in inputs:
         if isinstance(value, Value):

@@ -41,10 +41,13 @@ def _eager_scope(device: DeviceName | None, synchronous: bool) -> Scope:
 current_scope: ContextVar[Scope] = ContextVar("eagre_scope", default=_eager_scope(None, False))  # noqa: B039
 
 
+def scope_of(device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None) -> Scope:
+    return _eager_scope(device, synchronous) if interpreter is None else Scope(device, synchronous, interpreter)
+
+
 @contextmanager
 def entered(device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None) -> Iterator[None]:
-    scope = _eager_scope(device, synchronous) if interpreter is None else Scope(device, synchronous, interpreter)
-    token = current_scope.set(scope)
+    token = current_scope.set(scope_of(device, synchronous, interpreter))
     try:
         yield
     finally:

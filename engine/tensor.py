@@ -40,7 +40,7 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     op = ufuncs.OPS[name]
 
     def forward(self: Tensor, other: TensorLike, /) -> Tensor:
-        return apply(op, self, other)
+        return apply_operator(op, self, other)
 
     def reflected(self: Tensor, other: TensorLike, /) -> Tensor:
         return apply(op, other, self)
@@ -391,5 +391,5 @@ async def _read_when_ready(tensor: Tensor) -> np.ndarray[Any, Any]:
 
 # These import this module, and are used only once it has loaded.
 from eagre.engine import display  # noqa: E402
-from eagre.engine.dispatch import apply  # noqa: E402
+from eagre.engine.dispatch import apply, apply_operator  # noqa: E402
 from eagre.engine.ops import creation, indexing, linear_algebra, manipulation, state  # noqa: E402

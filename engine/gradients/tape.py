@@ -7,13 +7,14 @@ from eagre.devices.dtypes import INEXACT, dtype_name
 from eagre.devices.names import DeviceName
 from eagre.devices.specs import Spec
 from eagre.engine import dispatch
+from eagre.engine.context import current_context
 from eagre.engine.gradients.registry import Call, Cotangents, constant_ops, rule_of
 from eagre.engine.gradients.shapes import is_complex, known_shape, summed_to
 from eagre.engine.lane import Group
 from eagre.engine.op import Op
 from eagre.engine.ops import manipulation, numerics, state, ufuncs
 from eagre.engine.planning import Beside, Late
-from eagre.engine.scope import Interpreter, current_scope, entered
+from eagre.engine.scope import Interpreter, current_scope, entered, scope_of
 from eagre.engine.tensor import Tensor
 from eagre.engine.value import Value
 
@@ -51,9 +52,12 @@ class Tape:
     def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         scope = current_scope.get()
         values = [x._value if isinstance(x, Tensor) else x for x in operands]
-        with entered(scope.device, scope.synchronous, self.parent):
+        token = current_scope.set(scope_of(scope.device, scope.synchronous, self.parent))  # `with` would cost an op
+        try:
             result = dispatch.apply(op, *operands, **attrs)
-        if op not in constant_ops and any(map(self._varies, values)):
+        finally:
+            current_scope.reset(token)
+        if any(map(self._varies, values)) and op not in constant_ops:
             outputs = [y._value for y in ([result] if isinstance(result, Tensor) else result)]
             if self._vary(outputs):
                 self._entries.append(Entry(op, values, outputs, attrs, scope.device))
@@ -73,34 +77,41 @@ class Tape:
         totals: dict[Value, Value] = {}
         for output, seed in zip(outputs, seeds, strict=True):
             if seed is not None and self._varies(output):
-                _accumulate(totals, output, seed, False)
+                _accumulate(totals, output, seed)
         while self._entries:
             self._step_back(self._entries.pop(), totals)
         self._varying.clear()
         return [_handle(totals.get(source)) for source in sources]
 
     def _step_back(self, entry: Entry, totals: dict[Value, Value]) -> None:
-        cotangents = [_handle(totals.pop(output, None)) for output in entry.outputs]
-        if any(g is not None for g in cotangents):
+        if not totals.keys().isdisjoint(entry.outputs):
+            cotangents = [_handle(totals.pop(output, None)) for output in entry.outputs]
             scope = current_scope.get()
-            with entered(entry.device, scope.synchronous, scope.interpreter), entry.outputs[0].context.as_default():
+            scope_token = current_scope.set(scope_of(entry.device, scope.synchronous, scope.interpreter))
+            context_token = current_context.set(entry.outputs[0].context)
+            try:
                 call = self._call(entry)
-                arrays = sum(isinstance(x, Value) and x.kind.spec.shape != () for x in entry.operands)
                 results = rule_of(entry.op)(call, cotangents)
                 for operand, needed, g in zip(entry.operands, call.needed, results, strict=False):
                     if needed and g is not None:
-                        _accumulate(totals, operand, g, arrays > 1)
-        self._varying.difference_update(y for y in entry.outputs if y not in totals)
+                        _accumulate(totals, operand, g, entry.operands)
+            finally:
+                current_context.reset(context_token)
+                current_scope.reset(scope_token)
+        self._varying.difference_update([y for y in entry.outputs if y not in totals])
 
     def _call(self, entry: Entry) -> Call:
         inputs = list(map(_handle, entry.operands))
-        attrs = {name: value for name, value in entry.attrs.items() if name != "device"}
-        for name in reversed([name for name, value in attrs.items() if type(value) is Late]):
+        attrs = dict(entry.attrs)
+        attrs.pop("device", None)
+        for name in [name for name in reversed(attrs) if type(attrs[name]) is Late]:
             attrs[name] = inputs.pop()
             if name != "shape":  # such as an axis: it hid the output's rank, so the walk has waited already
                 given = attrs[name].tolist()
                 attrs[name] = tuple(given) if isinstance(given, list) else given
-        needed = [isinstance(x, Tensor) and self._varies(x._value) and dtype_name(x.dtype) in INEXACT for x in inputs]
+        needed = [
+            isinstance(x, Tensor) and x._value in self._varying and dtype_name(x.dtype) in INEXACT for x in inputs
+        ]
         return Call(entry.op, inputs, list(map(_handle, entry.outputs)), attrs, needed)
 
 
@@ -108,11 +119,15 @@ def _handle(operand: Any) -> Any:
     return Tensor._around(operand) if isinstance(operand, Value) else operand
 
 
-def _accumulate(totals: dict[Value, Value], target: Value, g: Tensor, among_arrays: bool) -> None:
-    """Adds a cotangent to the target's total, in the target's shape and dtype and on its device."""
-    x = Tensor._around(target)
-    if not (g._spec.complete and x._spec.complete and g._spec == x._spec):
-        g = summed_to(g, x, among_arrays)
+def _accumulate(totals: dict[Value, Value], target: Value, g: Tensor, operands: Sequence[Any] = ()) -> None:
+    """Adds a cotangent to the target's total, in the target's shape and dtype and on its device.
+
+    `operands` are those of the op that it comes back through.
+    """
+    spec, given = target.kind.spec, g._spec
+    if not (given == spec and spec.complete and given.dtype is not None):
+        x = Tensor._around(target)
+        g = summed_to(g, x, sum(isinstance(y, Value) and y.kind.spec.shape != () for y in operands) > 1)
         g = numerics.astype(numerics.real(g) if is_complex(g) and not is_complex(x) else g, x.dtype, copy=False)
         if known_shape(g) != known_shape(x):  # a size that is known of one alone
             g = state.conformed(g, Spec(x.dtype, known_shape(x)), x, ())
