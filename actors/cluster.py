@@ -5,20 +5,22 @@ Only a client's sender thread calls `Cluster`. Any thread may wait on a `Reply`,
 
 import atexit
 import pickle
+import threading
 import time
-from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
 from ray._private.ray_constants import OBJECT_METADATA_TYPE_RAW
 from ray._private.worker import global_worker
+from ray.core.generated import gcs_pb2
 
 from eagre.actors import private_ray
-from eagre.actors.device import DeviceActor, DeviceOptions, cause_of, installed_version
+from eagre.actors.device import DeviceActor, cause_of, installed_version
 from eagre.actors.gpu_reservation import Reservation, reserve
-from eagre.actors.nodes import DeviceInfo, Layout, devices_of
+from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, devices_of
 from eagre.actors.scheduler import SchedulerActor
-from eagre.actors.scheduler_state import DeviceStarted, Event
+from eagre.actors.scheduler_state import Event, SchedulerState
 from eagre.devices.answers import unpack
 from eagre.devices.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
 
@@ -42,6 +44,7 @@ class Reply:
         except ray.exceptions.GetTimeoutError:
             raise TimeoutError from None
         except ray.exceptions.RayError as error:
+            error.__traceback__ = None  # a cycle through Ray's frames, which would keep the caller's tensors alive
             raise UnavailableError(cause_of(error)) from None
         return unpack(result)
 
@@ -58,8 +61,14 @@ class Reply:
 
     def done(self, timeout: float = 0) -> bool:
         """Whether the call has ended, in any way. It fetches nothing."""
-        ready, _ = self._cluster.guarded(ray.wait, [self.ref], timeout=timeout, fetch_local=False)
+        if (ref := self.ref) is None:
+            return True
+        ready, _ = self._cluster.guarded(ray.wait, [ref], timeout=timeout, fetch_local=False)
         return bool(ready)
+
+    def release(self) -> None:
+        """Lets go of a result that has been taken."""
+        self.ref = None
 
 
 class Cluster:
@@ -72,7 +81,8 @@ class Cluster:
         self._devices: dict[str, Any] = {}
         self._reservations: dict[str, Reservation] = {}
         self._here = ray.get_runtime_context().get_node_id()
-        self._scheduler = SchedulerActor.options(scheduling_strategy=_on_node(self._here)).remote()
+        self._scheduler: Any = None
+        self.start_scheduler(SchedulerState())
 
     def check(self) -> None:
         """Raises unless Ray may be called. After Ray has stopped, any call would start a stock one."""
@@ -89,6 +99,12 @@ class Cluster:
         finally:
             self._waits.pop()
 
+    def start_scheduler(self, state: SchedulerState) -> Any:
+        if self._scheduler is not None:
+            ray.kill(self._scheduler)  # an unreachable one may yet be running
+        self._scheduler = SchedulerActor.options(scheduling_strategy=_on_node(self._here)).remote(state)
+        return self._scheduler
+
     def tell(self, event: Event) -> Reply:
         """Sends an event to the scheduler."""
         return Reply(self, self._scheduler.handle.remote(event))
@@ -96,25 +112,37 @@ class Cluster:
     def list_devices(self, layout: Layout) -> list[DeviceInfo]:
         return devices_of(ray.nodes(), self._here, self._session, layout)  # type: ignore[no-untyped-call]
 
-    def start_device(self, epoch: int, options: DeviceOptions) -> None:
+    def start_device(self, options: DeviceOptions) -> Any:
         info, name = options.info, str(options.info.name)
         if name in self._devices:
             ray.kill(self._devices[name])  # an unreachable one may yet be running
         strategy, cards = _on_node(info.node.id), []
-        if info.name.type == "GPU" and not info.simulated:
+        if info.is_real_gpu:
             self._reservations[name] = reserve(info, strategy)
             cards = [self._reservations[name].card]
         actor = DeviceActor.options(scheduling_strategy=strategy)
         self._devices[name] = actor.remote(installed_version(), pickle.dumps(options), self._scheduler, cards)
-        self.tell(DeviceStarted(name, epoch, self._devices[name]))
+        return self._devices[name]
+
+    def scheduler_is_dead(self) -> bool:
+        return _is_dead(self._scheduler)
+
+    def device_is_dead(self, device: str) -> bool:
+        return _is_dead(self._devices[device])
+
+    def kill(self, device: str | None) -> Callable[[], bool]:
+        """Ends a device's process, or the scheduler's, as a crash would. Returns a test of whether it is gone."""
+        actor = self._scheduler if device is None else self._devices[device]
+        ray.kill(actor)
+        return lambda: self.guarded(_is_dead, actor)
 
     def call(self, device: str, method: str, *args: Any) -> Reply:
         return Reply(self, getattr(self._devices[device], method).remote(*args))
 
-    def run(self, device: str, payload: bytes, refs: dict[int, Any]) -> Reply:
+    def run(self, device: str, payload: bytes, sources: dict[int, Any]) -> Reply:
         """Sends a batch. A lone `bytes` argument passes Ray's serializer untouched."""
         # `run.remote()` ends in this call, after wrappers that add a twentieth to a small op's round trip.
-        arguments = [payload, OrderedDict(refs)] if refs else [payload]  # pickled whole, as large answers are
+        arguments = [payload, sources] if sources else [payload]
         call = self._devices[device]._actor_method_call
         return Reply(self, call("run", arguments, num_returns=1, max_task_retries=0, enable_task_events=False))
 
@@ -123,6 +151,18 @@ class Cluster:
             return ray.put(array)
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
             raise ResourceExhaustedError(f"Ray's object store has no room: {cause_of(error)}") from None
+
+    def reply_of(self, ref: Any) -> Reply:
+        return Reply(self, ref)
+
+    def sizes(self, refs: Sequence[Any]) -> list[int]:
+        """The bytes of objects, as far as this process knows without asking anyone; else 0."""
+        known = ray.experimental.get_local_object_locations(list(refs))
+        return [known.get(ref, {}).get("object_size") or 0 for ref in refs]
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        """For long copies, which must not hold up the sender. They may wait on replies, and `put` if `guarded`."""
+        threading.Thread(target=work, name="eagre-checkpoint", daemon=True).start()
 
     def close(self, reason: str) -> None:
         """Stops the actors, and returns once no other thread is inside Ray on their account."""
@@ -140,6 +180,11 @@ class Cluster:
         """In a forked child: Ray belongs to the parent, and must not be touched, even at exit."""
         self._closed = reason
         atexit.unregister(ray.shutdown)
+
+
+def _is_dead(actor: Any) -> bool:
+    """Ray tells the creator of an actor of its death, so this makes no call."""
+    return actor._get_local_state() == gcs_pb2.ActorTableData.DEAD  # type: ignore[attr-defined]
 
 
 def _on_node(node_id: str) -> Any:

@@ -1,115 +1,78 @@
-"""The device actor. Batches run in order on one thread, while another answers control calls."""
+"""The device actor: a device's service, reached through Ray."""
 
 import os
 import pickle
 import sys
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import ray
+from ray._private.worker import global_worker
 
-from eagre.actors.nodes import NEEDS_CUPY, DeviceInfo
+from eagre.actors.nodes import NEEDS_CUPY, NO_START, DeviceOptions
 from eagre.actors.scheduler_state import OpsFailed
-from eagre.devices.answers import pack
-from eagre.devices.errors import OpError, UnavailableError, cancelled
-from eagre.devices.executor import Executor
+from eagre.devices.errors import OpError
 from eagre.devices.failures import Failure
 from eagre.devices.hardware import Hardware, SimulatedGpu
-from eagre.devices.instructions import Batch, Request
-from eagre.devices.stream import Stream
+from eagre.devices.network import LostObjectError
+from eagre.devices.service import CONTROL_METHODS, Service
+from eagre.devices.trail import Trail
 
-_POLL_SECONDS = 0.05  # how soon a wait for a value notices a cancellation
 _REPORT_SECONDS = 5
 _RESERVE_SECONDS = 60
 
 
-class DeviceOptions(NamedTuple):
-    info: DeviceInfo
-    memory_limit: int | None
-    loss: Failure | None  # what became of the values of the epoch before
-
-
-class Device:
-    def __init__(self, version: str, options: bytes, scheduler: Any, cards: list[Any]) -> None:
-        """`options` is pickled, as another version might fail to open it before it could say why."""
-        if version != installed_version():
-            raise RuntimeError(f"this node has eagre {installed_version()}, but the program runs {version}")
-        self._options: DeviceOptions = pickle.loads(options)
+class RayNetwork:
+    def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self._hardware = _open_hardware(self._options, cards)
-        self._streams: dict[str, Stream] = {}
-        self.share_cores(self._options.info.share)
 
-    def run(self, payload: bytes, refs: dict[int, Any] | None = None) -> Any:
-        """Runs a batch. `refs` are nested, so that Ray neither waits for them nor skips the call for them."""
-        batch = Batch.decode(payload)
-        stream = self._stream(batch.client)
+    def get(self, ref: Any, timeout: float) -> Any:
         try:
-            return pack(stream.run(batch, partial(_receive, refs or {})), batch.request)
-        finally:  # before the reply, so that whoever has the reply finds the ledger up to date
-            self._report(stream.executor.failures)
-
-    def share_cores(self, share: int) -> None:
-        from threadpoolctl import threadpool_limits  # here, as importing it changes the environment
-
-        # Ray gives an actor without CPUs a single thread.
-        self._threads = max(1, len(os.sched_getaffinity(0)) // share)
-        threadpool_limits(self._threads)
-        self._hardware.workers.resize(self._threads)
-
-    @ray.method(concurrency_group="control")
-    def overtake(self, client: str, number: int, request: Request) -> Any:
-        return pack(self._stream(client).overtake(number, request), request)
-
-    @ray.method(concurrency_group="control")
-    def holds(self, client: str, id: int) -> bool:
-        return self._stream(client).holds(id)
-
-    @ray.method(concurrency_group="control")
-    def cancel(self, client: str, below: int) -> None:
-        executor = self._stream(client).executor
-        executor.cancel_below = max(executor.cancel_below, below)
-
-    @ray.method(concurrency_group="control")
-    def health(self) -> dict[str, int]:
-        return {"pid": os.getpid(), "threads": self._threads, **self._hardware.memory.stats()}
-
-    def _stream(self, client: str) -> Stream:
-        if client not in self._streams:
-            executor = Executor(client, self._hardware, self._options.loss)
-            self._streams.setdefault(client, Stream(executor))
-        return self._streams[client]
-
-    def _report(self, failures: list[Failure]) -> None:
-        if failures:
-            try:
-                ray.get(self._scheduler.handle.remote(OpsFailed(tuple(failures))), timeout=_REPORT_SECONDS)
-            except ray.exceptions.RayError:
-                return  # they stay here until a scheduler acknowledges them
-            failures.clear()
-
-
-def _receive(refs: dict[int, Any], id: int, is_cancelled: Callable[[], bool], source: str) -> Any:
-    while True:
-        try:
-            value = ray.get(refs[id], timeout=_POLL_SECONDS)
+            return ray.get(ref, timeout=timeout)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, OpError) and error.cause._failure is not None:
                 return error.cause._failure
+            if isinstance(error.cause, TimeoutError):  # it must not pass for this wait's own
+                raise RuntimeError(f"its task raised {error.cause!r}") from None
             raise error.cause from None
         except ray.exceptions.GetTimeoutError:
-            if is_cancelled():
-                raise cancelled() from None
+            raise TimeoutError from None
         except ray.exceptions.RayError as error:
-            raise UnavailableError(f"the value was lost with {source}: {cause_of(error)}") from None
-        else:
-            del refs[id]
-            return value
+            raise LostObjectError(cause_of(error)) from None
+
+    def put(self, data: Any) -> Any:
+        return ray.put(data)
+
+    def report(self, failures: Sequence[Failure]) -> frozenset[int] | None:
+        try:
+            return ray.get(self._scheduler.handle.remote(OpsFailed(tuple(failures))), timeout=_REPORT_SECONDS)
+        except ray.exceptions.RayError:
+            return None
+
+    def attach(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+
+class Device(Service):
+    def __init__(self, version: str, pickled: bytes, scheduler: Any, cards: list[Any]) -> None:
+        """The options are pickled, as another version might fail to open them before it could say why."""
+        if version != installed_version():
+            raise RuntimeError(f"this node has eagre {installed_version()}, but the program runs {version}")
+        options: DeviceOptions = pickle.loads(pickled)
+        hardware = _open_hardware(options, cards)
+        super().__init__(hardware, RayNetwork(scheduler), options.owner, _open_trail(options), options.loss)
+        self.share_cores(options.info.share)
 
 
 def installed_version() -> str:
     return sys.modules["eagre"].__version__
+
+
+def _open_trail(options: DeviceOptions) -> Trail:
+    """It lies beside Ray's logs, where a replacement on the same node finds it."""
+    node: Any = global_worker.node
+    name = "-".join(map(str, ("eagre", options.owner, *options.info.name, options.info.node.id[:12])))
+    return Trail.at(os.path.join(node.get_session_dir_path(), name))
 
 
 def _open_hardware(options: DeviceOptions, cards: list[Any]) -> Hardware:
@@ -132,10 +95,13 @@ def cause_of(error: Exception) -> str:
     """The one line of a Ray error that says what happened."""
     text = str(error).strip()
     if "No module named 'eagre" in text:
-        return "eagre is not installed on its node; install it there, or ship it in the job's runtime_env"
+        return f"{NO_START}: eagre is not installed on its node; install it there, or ship it in the job's runtime_env"
     lines = text.splitlines() or [type(error).__name__]
-    return f"it could not start: {lines[-1]}" if "creation task" in lines[0] else lines[0]
+    return f"{NO_START}: {lines[-1]}" if "creation task" in lines[0] else lines[0]
 
+
+for _name in CONTROL_METHODS:
+    setattr(Device, _name, ray.method(concurrency_group="control")(getattr(Service, _name)))
 
 DeviceActor: Any = ray.remote(  # type: ignore[call-overload]
     num_cpus=0, enable_task_events=False, concurrency_groups={"control": 1}

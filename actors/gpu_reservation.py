@@ -31,5 +31,5 @@ _reservations: weakref.WeakValueDictionary[tuple[str, int | None], Reservation] 
 
 
 def reserve(device: DeviceInfo, strategy: Any) -> Reservation:
-    key = (device.node.id, device.name.number)
+    key = (device.node.id, device.card_number)
     return _reservations.get(key) or _reservations.setdefault(key, Reservation(strategy))

@@ -5,6 +5,7 @@ import itertools
 from eagre.devices.failures import Failure
 
 CAPACITY = 10_000
+_READS_KEPT = 100_000  # more than the log has room for, as a replay reports its failures again
 
 
 class Ledger:
@@ -31,8 +32,11 @@ class Ledger:
     def mark_read(self, id: int) -> None:
         self._unread.pop(id, None)
         self._read[id] = None
-        if len(self._read) > CAPACITY:
+        if len(self._read) > _READS_KEPT:
             del self._read[next(iter(self._read))]
+
+    def unread_ids(self) -> frozenset[int]:
+        return frozenset(self._unread)
 
     def earliest(self) -> Failure | None:
         return self._unread[min(self._unread)] if self._unread else None

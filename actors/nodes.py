@@ -2,8 +2,10 @@
 
 import importlib.util
 import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from eagre.devices.failures import Failure
 from eagre.devices.names import LOCAL_JOB, WORKER_JOB, DeviceName
 
 
@@ -11,6 +13,8 @@ class Node(NamedTuple):
     id: str
     address: str
     gpus: int
+    memory: int = 0  # in bytes, apart from the object store
+    store: int = 0
 
 
 class DeviceInfo(NamedTuple):
@@ -18,6 +22,25 @@ class DeviceInfo(NamedTuple):
     node: Node
     simulated: bool
     share: int  # the number of CPU devices that share the node's cores
+    card: int | None = None  # which of the node's GPUs it is, if its name does not say
+
+    @property
+    def is_real_gpu(self) -> bool:
+        return self.name.type == "GPU" and not self.simulated
+
+    @property
+    def card_number(self) -> int | None:
+        return self.name.number if self.card is None else self.card
+
+
+class DeviceOptions(NamedTuple):
+    info: DeviceInfo
+    owner: str  # the client that starts it
+    memory_limit: int | None
+    loss: Failure | None  # what became of the values of an earlier epoch
+
+
+NO_START = "it could not start"  # begins the cause of a death that a replacement would only repeat
 
 
 class Layout(NamedTuple):
@@ -29,13 +52,18 @@ class Layout(NamedTuple):
     simulated_gpus: int
 
 
+_RESOURCES = "GPU", "memory", "object_store_memory"
 # For the whole process, so that all its contexts agree. A dead node's number is never given to another.
 _task_numbers: dict[object, dict[str, int]] = {}
 
 
 def devices_of(table: list[dict[str, Any]], here: str, session: object, layout: Layout) -> list[DeviceInfo]:
     """The devices of the live nodes in `ray.nodes()`, those of the node `here` first."""
-    alive = [Node(n["NodeID"], n["NodeManagerAddress"], int(n["Resources"].get("GPU", 0))) for n in table if n["Alive"]]
+    alive = [
+        Node(row["NodeID"], row["NodeManagerAddress"], *(int(row["Resources"].get(name, 0)) for name in _RESOURCES))
+        for row in table
+        if row["Alive"]
+    ]
     numbers = _task_numbers.setdefault(session, {})
     for node in sorted(alive, key=lambda node: (node.address, node.id)):
         if node.id != here:
@@ -52,6 +80,22 @@ def devices_of(table: list[dict[str, Any]], here: str, session: object, layout: 
         for number in range(gpus + layout.simulated_gpus):
             devices.append(DeviceInfo(task._replace(type="GPU", number=number), node, number >= gpus, cpus))
     return devices
+
+
+def new_home(
+    lost: DeviceInfo, nbytes: int, nodes: Iterable[Node], used: Sequence[tuple[DeviceInfo, int]]
+) -> DeviceInfo | None:
+    """A device on the node with the most room for it, given the devices in use and the bytes that they hold."""
+    homes = []
+    for node in sorted(nodes):
+        here = [(info, held) for info, held in used if info.node == node]
+        moved = lost._replace(node=node, share=1 + sum(info.name.type == "CPU" for info, _ in here))
+        if lost.is_real_gpu:
+            free = set(range(node.gpus)) - {info.card_number for info, _ in here if info.is_real_gpu}
+            homes += [(len(free), moved._replace(card=max(free)))] if free else []
+        elif (room := node.memory - sum(held for info, held in here if not info.is_real_gpu)) >= nbytes:
+            homes.append((room, moved))
+    return max(homes, key=lambda home: home[0])[1] if homes else None
 
 
 NEEDS_CUPY = "it needs CuPy: install eagre with the extra for your CUDA version, eagre[cuda12] or eagre[cuda13]"

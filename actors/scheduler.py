@@ -10,8 +10,8 @@ _CANCEL_SECONDS = 10
 
 
 class Scheduler:
-    def __init__(self) -> None:
-        self._state = SchedulerState()
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
 
     def handle(self, event: Event) -> Any:
         answer, calls = None, []

@@ -20,11 +20,16 @@ class DeviceStarted(NamedTuple):
 
 
 class DeviceDied(NamedTuple):
-    """Answered with the epoch under which to replace the device."""
+    """Answered with a `Verdict`."""
 
     device: str
     epoch: int
-    failure: Failure
+    fruitless: bool = False  # it was a replacement, and no progress came of it
+
+
+class Verdict(NamedTuple):
+    epoch: int  # under which to replace the device
+    hopeless: bool = False  # rebuilding its tensors has failed too often
 
 
 class PlacementAsked(NamedTuple):
@@ -34,6 +39,8 @@ class PlacementAsked(NamedTuple):
 
 
 class OpsFailed(NamedTuple):
+    """Of one client. Answered with the ids of all its unread failures, which a device must keep."""
+
     failures: tuple[Failure, ...]
 
 
@@ -69,6 +76,8 @@ Event: TypeAlias = (
     | FailuresCleared
     | CancelAsked
 )
+QUESTIONS = PlacementAsked, UnreadAsked, CancelAsked  # they leave the state as it was
+MAX_FRUITLESS = 8
 
 
 class Answer(NamedTuple):
@@ -88,6 +97,7 @@ class SchedulerState:
     def __init__(self) -> None:
         self._registry = Registry()
         self._running: dict[str, DeviceStarted] = {}
+        self._deaths: dict[str, tuple[int, int]] = {}  # each device's last epoch to die, and how many were fruitless
         self._ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
 
     def handle(self, event: Event) -> list[Command]:
@@ -96,18 +106,18 @@ class SchedulerState:
                 self._registry = Registry(devices)
             case DeviceStarted(device):
                 self._running[device] = event
-            case DeviceDied(device, epoch, failure):
-                self._ledgers[failure.client].report(failure)
-                running = self._running.get(device)
-                if running is not None and running.epoch > epoch:  # old news
-                    return [Answer(running.epoch)]
-                self._running.pop(device, None)
-                return [Answer(epoch + 1)]
+            case DeviceDied(device, epoch, fruitless):
+                last, count = self._deaths.get(device, (-1, 0))
+                if epoch > last:  # else old news
+                    last, count = self._deaths[device] = epoch, count + 1 if fruitless else 0
+                    self._running.pop(device, None)
+                return [Answer(Verdict(last + 1, count >= MAX_FRUITLESS))]
             case PlacementAsked(question):
                 return [Answer(self._registry.place(question))]
             case OpsFailed(failures):
                 for failure in failures:
                     self._ledgers[failure.client].report(failure)
+                return [Answer(self._ledgers[failures[0].client].unread_ids())]
             case FailureRead(client, id):
                 self._ledgers[client].mark_read(id)
             case UnreadAsked(client):

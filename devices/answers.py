@@ -13,7 +13,7 @@ class _Large(list[Any]):
 
 
 def pack(answer: Any, request: Request | None) -> Any:
-    if answer is None or request is None or request.method in ("export", "publish"):
+    if answer is None or request is None or request.method in ("export", "publish", "snapshot"):
         return answer
     if request.method != "fetch":
         return pickle.dumps((answer, False), 5)

@@ -49,6 +49,7 @@ class Step(NamedTuple):
     refusal: Diagnosis | None = None  # set if the client already saw that the op must fail
     on_host: bool = False  # on a GPU, its outputs stay in host memory
     custom: str | None = None  # the key of a custom op's kernel, which was sent ahead
+    impure: bool = False  # running it twice is not the same as running it once
 
     def encode(self) -> bytes:
         return pickle.dumps(self, 5)

@@ -1,35 +1,99 @@
 """One client's view of a device: it runs the client's batches and answers the requests that end them."""
 
 import threading
+from functools import partial
 from typing import Any
 
-from eagre.devices import variants
-from eagre.devices.executor import Executor, Receive
+from eagre.devices import snapshots, variants
+from eagre.devices.executor import Executor
 from eagre.devices.failures import Failure
+from eagre.devices.imports import Imports, Source
 from eagre.devices.instructions import Batch, Request
+from eagre.devices.network import Network
+from eagre.devices.replay import Replay, amended
+from eagre.devices.snapshots import Known, Snapshot
 from eagre.devices.specs import Spec, spec_of
+from eagre.devices.trail import Trail
 from eagre.devices.transfers import DEVICE_TO_HOST
 
 
 class Stream:
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
+    def __init__(self, executor: Executor, network: Network, trail: Trail) -> None:
+        self.executor, self.imports = executor, Imports(network)
+        self._network, self._trail = network, trail
+        executor.running = trail.running
         self._claims = threading.Lock()
         self._reached = -1  # the last batch whose request was taken up in order
         self._overtaken: set[int] = set()  # later batches whose requests are answered already
+        self._reported: tuple[Failure, ...] = ()  # and unread when last heard of, in case the scheduler dies
+        self._cancel_below = 0
+        self._cancellable = True
 
-    def run(self, batch: Batch, receive: Receive) -> Any:
+    def run(self, batch: Batch, sources: dict[int, Source]) -> Any:
+        try:
+            self._execute(batch, sources)
+            with self._claims:
+                self._reached = batch.number
+                if batch.request is None or batch.number in self._overtaken:
+                    self._overtaken.discard(batch.number)
+                    return None
+            return self._answer(batch.request)
+        finally:  # before the reply, so that whoever has the reply finds the ledger up to date
+            if self.executor.failures:
+                self._report()
+
+    def _execute(self, batch: Batch, sources: dict[int, Source]) -> None:
+        self._trail.begin(batch.number)
         if batch.definitions:
             self.executor.define(batch.definitions)
-        self.executor.run(batch.entries, receive)
+        self.executor.run(batch.entries, partial(self.imports.receive, sources))
+        self._trail.end()
         for key in batch.forgotten:
             self.executor.forget(key)
+        if self.imports.renewals:
+            self.imports.finish(batch.number)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        snapshots.restore(self.executor, self._network, snapshot)
+        self.executor.failures += snapshot.unread
+        self._report()
+
+    def replay(self, replay: Replay, sources: dict[int, Source]) -> Any:
+        failures = self.executor.failures
+        for payload in replay.payloads:
+            batch = Batch.decode(payload)
+            entries, has_run, unreported = amended(batch, replay.past, self._trail)
+            self._set_cancellable(not has_run)
+            self._execute(batch._replace(entries=entries), sources)
+            if unreported:
+                failures[:] = [failure for failure in failures if failure.id not in unreported]
+        self._set_cancellable(True)
+        answer = self._answer(batch.request) if replay.exports and batch.request else None
+        self._report()
+        return answer
+
+    def cancel(self, below: int) -> None:
+        """From another thread."""
+        self._cancel_below = max(self._cancel_below, below)
+        self._set_cancellable(None)
+
+    def _set_cancellable(self, cancellable: bool | None) -> None:
+        """Work that was done before a death is not pending, although it is being done again."""
         with self._claims:
-            self._reached = batch.number
-            if batch.request is None or batch.number in self._overtaken:
-                self._overtaken.discard(batch.number)
-                return None
-        return self._answer(batch.request)
+            self._cancellable = self._cancellable if cancellable is None else cancellable
+            self.executor.cancel_below = self._cancel_below if self._cancellable else 0
+
+    def unread(self) -> tuple[Failure, ...]:
+        """The root failures that may still be unread. Another thread may ask."""
+        unreported = tuple(self.executor.failures)
+        return self._reported + unreported
+
+    def _report(self) -> None:
+        """Failures that the scheduler does not acknowledge are tried again after the next batch."""
+        failures = self.executor.failures
+        if failures and (unread := self._network.report(failures)) is not None:
+            self._reported = tuple(failure for failure in (*self._reported, *failures) if failure.id in unread)
+            failures.clear()
 
     def overtake(self, number: int, request: Request) -> Any:
         """From another thread, answers a read whose values exist but which waits behind later ops."""
@@ -73,6 +137,14 @@ class Stream:
         """Marks the end of the work so far, and hands over what the scheduler could not be told."""
         self.executor.hardware.synchronize()
         return list(self.executor.failures)
+
+    def cancelled(self) -> list[int]:
+        """The ops that were cancelled since this was last asked."""
+        ids, self.executor.cancelled = self.executor.cancelled, []
+        return ids
+
+    def snapshot(self, known: Known, room: int) -> Snapshot:
+        return snapshots.take(self.executor, self._network, known, room)._replace(unread=self.unread())
 
     def memory_stats(self) -> dict[str, int]:
         return self.executor.store.memory.stats()

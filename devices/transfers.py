@@ -22,6 +22,10 @@ class Transfers:
         self._hardware = hardware
         self.totals = {direction: {"count": 0, "bytes": 0} for direction in DIRECTIONS}
 
+    def uncounted(self) -> "Transfers":
+        """For copies that the program did not ask for."""
+        return Transfers(self._hardware)
+
     def count(self, direction: str, nbytes: int) -> None:
         total = self.totals[direction]
         total["count"] += 1

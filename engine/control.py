@@ -1,9 +1,12 @@
 """Waiting for, forgetting and cancelling the current context's work."""
 
 from eagre.actors import scheduler_state as events
+from eagre.devices.instructions import Request
 from eagre.engine.context import context
+from eagre.engine.lane import Cancellation
 from eagre.engine.promise import Deadline
 from eagre.engine.requests import settle
+from eagre.engine.sender import Sender
 
 
 def async_wait(timeout: float | None = None) -> None:
@@ -38,5 +41,13 @@ def cancel() -> None:
     if (runtime := context()._started) is not None:
         below = next(runtime.sender.ids)
         runtime.distrust_copies()
-        runtime.sender.run(runtime.sender.flush)  # so that the scheduler knows every device with work
+        runtime.sender.run(lambda: _note_cancellation(runtime.sender, below))
         runtime.ask(events.CancelAsked(runtime.client, below))
+
+
+def _note_cancellation(sender: Sender, below: int) -> None:
+    sender.flush()  # so that the scheduler knows every device with work
+    for lane in sender.lanes:
+        if (oldest := lane.flight.oldest()) is not None:
+            call = sender.send(lane, Request("cancelled"))
+            lane.cancellations.append(Cancellation(oldest.number, below, call))

@@ -64,7 +64,8 @@ class CustomOp:
         """Made at the first call, when all that the kernels refer to exists; their closures are copied then."""
         packed = {where: library.pack(kernel, f"the op {self.name}") for where, kernel in self._kernels.items()}
         rule = functools.partial(_rule, self._infer)
-        op = Op(self.name, rule, count=lambda attrs: attrs["count"], kernels=packed, effect=not self.pure)
+        impure = not self.pure
+        op = Op(self.name, rule, count=lambda attrs: attrs["count"], kernels=packed, effect=impure, impure=impure)
         return self._differentiable(op)
 
     def __call__(self, *inputs: TensorLike, **attributes: Any) -> Any:

@@ -14,9 +14,8 @@ from eagre.engine.dispatch import apply
 from eagre.engine.lane import Group
 from eagre.engine.ops.indexing import GETITEM
 from eagre.engine.planning import Beside
-from eagre.engine.promise import Deadline
+from eagre.engine.promise import Deadline, wait_for
 from eagre.engine.requests import control
-from eagre.engine.runtime import wait_for
 from eagre.engine.scope import entered
 from eagre.engine.tensor import Tensor
 from eagre.engine.value import Value
@@ -97,7 +96,7 @@ def _await_start(value: Value) -> None:
     """Waits for a new device to come up, or the first tensor that anyone looks at would always be pending."""
     deadline = Deadline(_START_SECONDS)
     for lane in value.kind.lane.members:
-        if lane.finished == 0:
+        if lane.flight.finished == 0:
             with suppress(OpError):  # the read will say what is wrong
                 wait_for(control(value.runtime, lane, "health").reply, deadline)
 

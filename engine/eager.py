@@ -45,7 +45,7 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
         shipment = Shipment(ref, nbytes or plan.kinds[0].spec.nbytes, is_upload=nbytes > 0)
         outputs = [_receive(context, plan.code, plan.kinds[0], shipment)]
         if shipment.is_upload and plan.kinds[0].spec.dtype.kind != "O":  # it also serves moves and `object_ref()`
-            outputs[0].ref = ref
+            outputs[0].upload = ref
     else:
         operands = [value.id if type(value) is Value else value for value in inputs]
         outputs, record = _prepare(context, plan.code, plan.kinds, operands)
@@ -107,7 +107,7 @@ def _move(plan: Plan, source: Value) -> Value:
         sender.log.append(record)
         return copy
     sources = [(origin.lane, source.id)] * len(plan.lane.members)
-    uploaded = getattr(source, "ref", None) if origin.host_data else None
+    uploaded = getattr(source, "upload", None)
     return route(source.context, kind, sources, plan.step.op, plan.step.site, origin.spec.nbytes, uploaded)
 
 

@@ -1,16 +1,18 @@
 """The provenance log: the batches that were sent, kept as they were sent, within a budget."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eagre.devices.instructions import OUTPUT, STEP, Batch, Record, Step
+from eagre.devices.snapshots import Snapshot
 from eagre.engine.lane import Lane, Shipment
 
 BUDGET_BYTES = 24 * 1024 * 1024  # about a million small ops
 _SEGMENT_OVERHEAD = 300
 _SHIPMENT_OVERHEAD = 2000  # Ray's own records of an object
+_UNKNOWN_BYTES = 4 << 20  # stands for the size of an import until Ray can tell
 
 
 class Segment(NamedTuple):
@@ -36,6 +38,8 @@ class History:
         self.recent: list[Segment] = []  # since the last cut, so they can be run again
         self.recent_weight = 0
         self.pinned = 0  # the bytes of their imports
+        self.checkpoint: dict[Lane, Snapshot] = {}  # each device's values at that cut, if recovery is on
+        self._unmeasured: list[Shipment] = []
         self._older: deque[Segment] = deque()  # without their imports, so they can only be read
         self._older_weight = 0
         self._dropped_below = 0  # records with lower ids may be gone
@@ -48,18 +52,37 @@ class History:
     def add(self, segment: Segment) -> None:
         self.recent.append(segment)
         self.recent_weight += segment.weight
-        for shipment in segment.imports.values():
-            self.pinned += shipment.nbytes
+        self._pin(segment)
         self._trim()
 
-    def cut(self, count: int) -> None:
+    def _pin(self, segment: Segment) -> None:
+        for shipment in segment.imports.values():
+            self.pinned += shipment.nbytes or _UNKNOWN_BYTES
+            if not shipment.nbytes:
+                self._unmeasured.append(shipment)
+
+    def measure(self, sizes: Callable[[Sequence[Any]], Sequence[int]]) -> None:
+        """Learns the sizes of the imports whose specs did not tell. `sizes` gives 0 for an object that it cannot."""
+        if unmeasured := self._unmeasured:
+            for shipment, size in zip(unmeasured, sizes([shipment.ref for shipment in unmeasured]), strict=True):
+                shipment.nbytes = size
+                self.pinned += size and size - _UNKNOWN_BYTES
+            self._unmeasured = [shipment for shipment in unmeasured if not shipment.nbytes]
+
+    def replayable(self, lane: Lane) -> list[Segment]:
+        """What a device has been sent since its part of the checkpoint."""
+        return [segment for segment in self.recent if segment.lane is lane and segment.number > lane.lost_batches]
+
+    def cut(self, count: int, checkpoint: dict[Lane, Snapshot]) -> None:
         """Lets go of what the first `count` recent segments would need to run again."""
         older = [segment._replace(imports={}, export=None) for segment in self.recent[:count]]
         self._older += older
         self._older_weight += sum(segment.weight for segment in older)
         self.recent = self.recent[count:]
         self.recent_weight = sum(segment.weight for segment in self.recent)
-        self.pinned = sum(shipment.nbytes for segment in self.recent for shipment in segment.imports.values())
+        self.checkpoint, self.pinned, self._unmeasured = checkpoint, 0, []
+        for segment in self.recent:
+            self._pin(segment)
         self._trim()
 
     def _trim(self) -> None:

@@ -1,33 +1,20 @@
 """A client's stream of batches to one device."""
 
 import weakref
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eagre.devices.failures import Failure
+from eagre.devices.imports import Source
 from eagre.devices.instructions import OUTPUT, Entry, Record, bundle
 from eagre.devices.names import parse_name
+from eagre.engine.flight import Call, Flight
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Reply
-
-# Past any of these bounds on what is in flight, the caller waits.
-MAX_BATCHES = 512
-MAX_ENTRIES = 65_536
-MAX_BYTES = 1 << 30
-
-
-class Call(NamedTuple):
-    """A batch in flight."""
-
-    lane: "Lane"
-    epoch: int
-    number: int
-    reply: "Reply"
-    awaited: bool = True  # it ends with a request, so someone else will look at its reply
 
 
 @dataclass(eq=False)
@@ -36,12 +23,30 @@ class Shipment:
 
     ref: Any
     nbytes: int  # 0 if unknown
-    origin: "Lane | None" = None  # the device that exported it, and can do so again
+    origin: "Lane | None" = None  # the device that exported it
+    renewable: bool = False  # should that device die, its replacement exports it again
     is_upload: bool = False
+
+    @property
+    def source(self) -> Source:
+        return Source(self.ref, self.renewable)
+
+
+def sources_of(imports: dict[int, Shipment]) -> dict[int, Source]:
+    """Not a plain dict, so that Ray pickles it whole."""
+    return OrderedDict((id, shipment.source) for id, shipment in imports.items())
+
+
+class Cancellation(NamedTuple):
+    """Which ops it reached depends on timing, so the device is asked, and a replay cancels the same."""
+
+    first: int  # of the batches that were unfinished
+    below: int
+    call: Call
 
 
 class Lane:
-    """Only the sender thread changes a lane, except that a reader may advance `finished`."""
+    """Only the sender thread changes a lane."""
 
     def __init__(self, index: int, device: str) -> None:
         self.index = index
@@ -54,14 +59,19 @@ class Lane:
         self.entries: list[Any] = []  # the next batch
         self.bundled = 0  # the number of entries inside its bundles
         self.imports: dict[int, Shipment] = {}  # what rides with it, by output id
-        self.epoch = 0
-        self.started = False
-        self.losses: dict[int, Failure] = {}  # how each earlier epoch ended
-        self.lost_below = 0  # values with lower ids belonged to those epochs
         self.sent = 0
-        self.finished = 0  # batches run in order, so one mark tells all
-        self._in_flight: deque[tuple[Call, int, int]] = deque()
-        self._entries_in_flight = self._bytes_in_flight = 0
+        self.flight = Flight(0)
+        self.started = False
+        self.cancellations: list[Cancellation] = []  # since the checkpoint
+        self.finished_before = 0  # the last batch that an earlier epoch was seen to finish
+        self.untraced = 0  # the last batch that went to a node that is gone
+        self.losses: dict[int, Failure] = {}  # how each epoch ended that was not rebuilt
+        self.loss: Failure | None = None  # the last of them
+        self.lost_batches = 0  # up to this one they belonged to those epochs
+
+    @property
+    def epoch(self) -> int:
+        return self.flight.epoch
 
     @cached_property
     def is_gpu(self) -> bool:
@@ -98,55 +108,33 @@ class Lane:
 
     def loss_of(self, id: int) -> Failure | None:
         """Why a value is gone, if it died with an earlier epoch."""
-        return self.losses[self.epoch - 1] if id < self.lost_below else None
+        return self.loss if self.loss is not None and id < self.loss.id else None
 
     def launch(self, reply: "Reply", payload_bytes: int, *, awaited: bool) -> Call:
         """Notes that the next batch has gone."""
         self.sent += 1
-        call = Call(self, self.epoch, self.sent, reply, awaited)
         count, nbytes = len(self.entries) + self.bundled, payload_bytes
         for shipment in self.imports.values():
             nbytes += shipment.nbytes
-        self._in_flight.append((call, count, nbytes))
-        self._entries_in_flight += count
-        self._bytes_in_flight += nbytes
         self.entries.clear()
         self.imports, self.bundled = {}, 0
-        return call
-
-    def retire(self, *, ask: bool) -> Call | None:
-        """Forgets finished batches, whose replies may hold memory. With `ask`, it asks Ray which they are.
-
-        Returns the last of them whose outcome nobody knows.
-        """
-        unseen = None
-        while self._in_flight:
-            call, entries, nbytes = self._in_flight[0]
-            if call.number > self.finished:
-                if not (ask and call.reply.done()):
-                    break
-                unseen = unseen if call.awaited else call
-            self._in_flight.popleft()
-            self._entries_in_flight -= entries
-            self._bytes_in_flight -= nbytes
-        return unseen
+        return self.flight.add(Call(self, self.flight, self.sent, reply, awaited), count, nbytes)
 
     def queued(self) -> int:
-        self.retire(ask=True)
-        return len(self._in_flight)
+        self.flight.retire(ask=True)
+        return len(self.flight.calls)
 
-    def blocker(self) -> Call | None:
-        """The batch to wait for before issuing more, if too much is in flight."""
-        if self._over_bounds():
-            self.retire(ask=True)
-        return self._in_flight[0][0] if self._over_bounds() else None
+    def succeed(self, epoch: int, *, moved: bool) -> None:
+        """Goes over to a process that will be given all that the last one had."""
+        self.finished_before = max(self.finished_before, self.flight.finished)
+        self.untraced = self.sent if moved else self.untraced
+        self.flight = Flight(epoch)
 
-    def _over_bounds(self) -> bool:
-        return len(self._in_flight) > 1 and (
-            len(self._in_flight) > MAX_BATCHES
-            or self._entries_in_flight > MAX_ENTRIES
-            or self._bytes_in_flight > MAX_BYTES
-        )
+    def lose(self, epoch: int, loss: Failure) -> None:
+        """Goes over to a process that starts empty."""
+        self.loss = self.losses[self.epoch] = loss
+        self.lost_batches, self.started, self.defined, self.cancellations = self.sent, False, set(), []
+        self.flight = Flight(epoch)
 
 
 class Group(Lane):

@@ -24,6 +24,7 @@ class Op:
     host_result: bool = False  # its result is a shape, which stays in host memory
     host_data: bool = False  # its value comes from the caller
     effect: bool = False  # it matters even if its result is unused, so a trace never prunes or merges it
+    impure: bool = False  # running it twice is not the same as running it once, so it is never replayed
     # Runs it eagerly in place of a kernel: (*operands, **attributes) -> its outputs.
     drive: Callable[..., Any] | None = None
     exchanges: bool = False  # its `drive` only moves data between devices, and never waits

@@ -15,6 +15,7 @@ class Options:
     gpus: int | None = None
     simulated_gpus: int = 0
     memory_limit: int | None = None
+    recovery: bool = True
     default_precision: int = 32
     synchronous: bool = False
     soft_device_placement: bool = True
@@ -30,7 +31,7 @@ class Options:
             check_count("memory_limit", self.memory_limit, 1, 2**63)
         _check_choice("default_precision", self.default_precision, (32, 64))
         _check_choice("device_policy", self.device_policy, ("silent", "warn", "explicit"))
-        for name in ("synchronous", "soft_device_placement", "log_device_placement"):
+        for name in ("recovery", "synchronous", "soft_device_placement", "log_device_placement"):
             _check_choice(name, getattr(self, name), (False, True))
         if not isinstance(self.address, str | None):
             raise TypeError(f"address must be a string such as 'auto' or 'host:6379', not {self.address!r}")

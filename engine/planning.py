@@ -80,7 +80,19 @@ def make_plan(
     roles = tuple(Role.VALUE if isinstance(operand, Kind) else Role.IMMEDIATE for operand in operands)
     attrs = {name: value for name, value in attrs.items() if name not in late}
     plan.step = Step(
-        op.name, attrs, roles, tuple(specs), outputs, lane.device, reason, site, late, refusal, on_host, custom
+        op.name,
+        attrs,
+        roles,
+        tuple(specs),
+        outputs,
+        lane.device,
+        reason,
+        site,
+        late,
+        refusal,
+        on_host,
+        custom,
+        op.impure,
     )
     plan.lane, plan.lane_index = lane, lane.index
     plan.moves = {

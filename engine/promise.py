@@ -1,10 +1,14 @@
-"""A result that one thread hands to another."""
+"""Waiting, in ways that Ctrl-C can interrupt and that leave nothing locked."""
 
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from eagre.devices.errors import DeadlineExceededError
+from eagre.devices.errors import CancelledError, DeadlineExceededError
+
+if TYPE_CHECKING:
+    from eagre.actors.cluster import Reply
 
 
 class Promise:
@@ -54,3 +58,15 @@ class Deadline:
 
 
 FOREVER = Deadline()
+
+
+def wait_for(
+    reply: "Reply", deadline: Deadline = FOREVER, what: str = "a call", *, while_: Callable[[], bool] = lambda: True
+) -> Any:
+    while while_():
+        try:
+            return reply.get(deadline.remaining())
+        except TimeoutError:
+            pass
+        deadline.check(what)
+    raise CancelledError(f"nobody needs {what} any more")

@@ -62,11 +62,14 @@ def resolve_specs(values: Sequence[Value], deadline: Deadline = FOREVER) -> list
 def object_ref(value: Value) -> Any:
     if type(value.kind.lane) is Group:
         raise _unreadable(value)
-    if not hasattr(value, "ref"):
-        sender, lane, request = value.runtime.sender, value.kind.lane, Request("publish", (value.id,))
-        value.ref = sender.run(lambda: sender.send(lane, request)).reply.ref
-    value.runtime.sender.check_open()
-    return value.ref
+    sender, lane = value.runtime.sender, value.kind.lane
+    sender.check_open()
+    if hasattr(value, "upload"):
+        return value.upload
+    if not hasattr(value, "published") or value.published.is_stale:  # it may have died with the device
+        request = Request("publish", (value.id,))
+        value.published = sender.run(lambda: sender.send(lane, request))
+    return value.published.reply.ref
 
 
 def _ask(method: str, values: Sequence[Value], deadline: Deadline) -> list[Any]:

@@ -8,17 +8,19 @@ from eagre.actors import scheduler_state as events
 from eagre.devices.errors import UnavailableError
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import Request
-from eagre.engine.lane import Call, Lane
-from eagre.engine.promise import FOREVER, Deadline
-from eagre.engine.runtime import Runtime, wait_for
+from eagre.engine.flight import Call
+from eagre.engine.lane import Lane
+from eagre.engine.promise import FOREVER, Deadline, wait_for
+from eagre.engine.runtime import Runtime
 
 _READS = ("fetch", "describe")
 _CONTROL_SECONDS = 0.05
 _PROMPT_SECONDS = 0.003
+_ATTEMPTS = 20  # in case it is the request itself that kills the device
 
 
 def request_all(runtime: Runtime, requests: Sequence[tuple[Lane, Request]], deadline: Deadline = FOREVER) -> list[Any]:
-    """Each device's answer, after its pending ops; from a dead device, a `Failure` instead."""
+    """Each device's answer, after its pending ops; from one that is lost, a `Failure` instead."""
     sender = runtime.sender
     calls = sender.run(lambda: [sender.send(lane, request) for lane, request in requests])
     return [_answer(runtime, call, request, deadline) for call, (_, request) in zip(calls, requests, strict=True)]
@@ -30,10 +32,10 @@ def request_one(runtime: Runtime, lane: Lane, request: Request, deadline: Deadli
 
     def send() -> tuple[Call, Any]:
         call = sender.send(lane, request)
-        idle = not sender.log and lane.finished == call.number - 1
+        idle = not sender.log and call.flight.finished == call.number - 1
         answer = call.reply.get_small(_PROMPT_SECONDS) if idle else None
         if answer is not None:
-            lane.finished = call.number
+            call.flight.finished = call.number
         return call, answer
 
     call, answer = sender.run(send)
@@ -52,29 +54,41 @@ def control(runtime: Runtime, lane: Lane, method: str, *args: Any) -> Call:
     def call() -> Call:
         if lane.entries or not lane.started:
             runtime.sender.send(lane)
-        return Call(lane, lane.epoch, 0, runtime.cluster.call(lane.device, method, *args))
+        return Call(lane, lane.flight, 0, runtime.cluster.call(lane.device, method, *args))
 
     return runtime.sender.run(call)
 
 
 def _answer(runtime: Runtime, call: Call, request: Request, deadline: Deadline) -> Any:
+    """Asks again whenever the device is rebuilt."""
+    lane, sender = call.lane, runtime.sender
+    for _ in range(_ATTEMPTS):
+        try:
+            return _wait(runtime, call, request, deadline)
+        except UnavailableError as error:
+            cause = error.message
+        if (loss := runtime.mourn(call, cause)) is not None:
+            return loss
+        call = sender.run(lambda: sender.send(lane, request))
+    raise UnavailableError(f"{lane.device} died {_ATTEMPTS} times before it could answer ({cause})")
+
+
+def _wait(runtime: Runtime, call: Call, request: Request, deadline: Deadline) -> Any:
     lane, overtaking = call.lane, None
-    try:
-        while True:
-            with suppress(TimeoutError):
-                answer = call.reply.get(deadline.remaining())
-                lane.finished = max(lane.finished, call.number)
-                return answer if answer is not None or overtaking is None else wait_for(overtaking.reply)
-            # The values may exist already, with only later, slower ops between them and this read.
-            if request.method in _READS:
-                overtaking = overtaking or control(runtime, lane, "overtake", runtime.client, call.number, request)
-                if overtaking.reply.done(_CONTROL_SECONDS):
-                    if (answer := wait_for(overtaking.reply)) is not None:
-                        return answer
-                    overtaking = None
-            deadline.check(f"the work on {lane.device}")
-    except UnavailableError as error:
-        return runtime.mourn(call, error.message)
+    while not call.is_stale:  # of an object on a lost node, Ray gives up only after half a minute
+        with suppress(TimeoutError):
+            answer = call.reply.get(deadline.remaining())
+            call.note_answer()
+            return answer if answer is not None or overtaking is None else wait_for(overtaking.reply)
+        # The values may exist already, with only later, slower ops between them and this read.
+        if request.method in _READS:
+            overtaking = overtaking or control(runtime, lane, "overtake", runtime.client, call.number, request)
+            if overtaking.reply.done(_CONTROL_SECONDS) and not call.is_stale:
+                if (answer := wait_for(overtaking.reply)) is not None:
+                    return answer
+                overtaking = None
+        deadline.check(f"the work on {lane.device}")
+    raise UnavailableError("its process has been replaced")
 
 
 def is_ready(runtime: Runtime, lane: Lane, id: int) -> bool:
@@ -87,8 +101,7 @@ def is_ready(runtime: Runtime, lane: Lane, id: int) -> bool:
     except TimeoutError:
         return False
     except UnavailableError as error:
-        runtime.mourn(call, error.message)
-        return True
+        return runtime.mourn(call, error.message) is not None
 
 
 def settle(runtime: Runtime, deadline: Deadline = FOREVER) -> tuple[Failure | None, int]:

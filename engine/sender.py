@@ -7,14 +7,16 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from eagre.devices import variants
-from eagre.devices.errors import FailedPreconditionError, UnavailableError
+from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.instructions import LANE, OUTPUT, Batch, Record, Request
+from eagre.engine.flight import Call
 from eagre.engine.history import History, Segment
-from eagre.engine.lane import Call, Lane, Shipment
+from eagre.engine.lane import Lane, Shipment, sources_of
 from eagre.engine.promise import Promise
 
 if TYPE_CHECKING:
@@ -36,14 +38,21 @@ class Lease(weakref.ref[Any]):
     record: Record  # of the op that made the value, with the value's own id
 
 
+class Caretaker(Protocol):
+    """Looks after the devices, on the sender thread."""
+
+    recovery: bool
+
+    def start(self, lane: Lane) -> None: ...
+
+    def tend(self, *, idle: bool) -> None: ...
+
+    def blocker(self) -> Callable[[], object] | None:
+        """A short wait, if the caller must not issue more for now."""
+
+
 class Sender:
-    def __init__(
-        self,
-        client: str,
-        cluster: "Cluster",
-        start_device: Callable[[Lane], None],
-        mourn: Callable[[Call, str], object],
-    ) -> None:
+    def __init__(self, client: str, cluster: "Cluster") -> None:
         self.client = client
         self.cluster = cluster
         # In program order: records, the leases of dropped values, and jobs for this thread.
@@ -54,11 +63,12 @@ class Sender:
         self.lanes: list[Lane] = []
         self.history = History()
         self.closed: str | None = None
-        self._start_device = start_device
-        self._mourn = mourn
         self._bell: SimpleQueue[object] = SimpleQueue()
         self._idle = False
         self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
+
+    def start(self, caretaker: Caretaker) -> None:
+        self._caretaker = caretaker
         self._thread.start()
 
     # For any thread.
@@ -71,9 +81,8 @@ class Sender:
             self._bell.put(None)
             return
         # Waiting gives the sender the interpreter at once, instead of at the next thread switch.
-        while (blocker := self.run(self._relieve)) is not None:
-            while not blocker.reply.done(0.1):
-                pass
+        while (wait := self.run(self._relieve)) is not None:
+            wait()
 
     def post(self, job: Callable[[], object]) -> None:
         """Runs a job on the sender thread, soon, and in order with the ops."""
@@ -82,6 +91,8 @@ class Sender:
 
     def run(self, job: Callable[[], T]) -> T:
         """Like `post`, but waits for the job's result."""
+        if threading.get_ident() == self._thread.ident:
+            return job()
         promise = Promise()
 
         def keep() -> None:
@@ -115,18 +126,18 @@ class Sender:
     def send(self, lane: Lane, request: Request | None = None, export: Shipment | None = None) -> Call:
         """Sends a lane's pending entries as one batch."""
         if not lane.started:
-            self._start_device(lane)
+            self._caretaker.start(lane)
         lane.catch_up()
         batch = Batch(self.client, lane.sent + 1, lane.entries, request, *self._changed_kernels(lane))
         payload = batch.encode(bundled=bool(lane.groups))
-        reply = self.cluster.run(lane.device, payload, {id: shipment.ref for id, shipment in lane.imports.items()})
+        reply = self.cluster.run(lane.device, payload, lane.imports and sources_of(lane.imports))
         if lane.entries or export or batch.definitions or batch.forgotten:
             self.history.add(Segment(lane, batch.number, next(self.ids), payload, lane.imports, export))
         return lane.launch(reply, len(payload), awaited=request is not None)
 
     def export(self, lane: Lane, id: int, direction: str, nbytes: int) -> Shipment:
         """Has a device give out a value, for `Lane.receive`. Both must happen in one job, so that no cut parts them."""
-        shipment = Shipment(None, nbytes, lane)
+        shipment = Shipment(None, nbytes, lane, self._caretaker.recovery)
         shipment.ref = self.send(lane, Request("export", (id, direction)), shipment).reply.ref
         return shipment
 
@@ -155,13 +166,16 @@ class Sender:
             lane.kernels.pop(key, None)
         return missing, forgotten
 
-    def _relieve(self) -> Call | None:
+    def _relieve(self) -> Callable[[], object] | None:
         self.flush()
         self.attention = BATCH_ENTRIES
         return self._blocker()
 
-    def _blocker(self) -> Call | None:
-        blocker = next(filter(None, map(Lane.blocker, self.lanes)), None)
+    def _blocker(self) -> Callable[[], object] | None:
+        blocker = self._caretaker.blocker()
+        for lane in self.lanes:
+            if (call := lane.flight.blocker()) is not None:
+                blocker = partial(call.reply.done, 0.1)
         if blocker is not None:
             self._idle, self.attention = False, -1
         return blocker
@@ -178,11 +192,7 @@ class Sender:
                 self.cluster.check()
                 quiet_ticks = 0 if rung or self.log else quiet_ticks + 1
                 self._drain(flush=not rung)
-                if 2 * self.history.recent_weight > self.history.budget or self.history.pinned > 1 << 29:
-                    self.history.cut(len(self.history.recent))
-                for lane in self.lanes:
-                    if (last := lane.retire(ask=self._idle)) is not None:
-                        self._notice_death(last)
+                self._caretaker.tend(idle=self._idle)
                 if self._blocker() is None and quiet_ticks > _ALERT_TICKS:
                     self._idle, self.attention = True, -1
         except FailedPreconditionError as error:
@@ -197,15 +207,6 @@ class Sender:
             self.live.clear()
             self.lanes.clear()
             self.history = History()
-
-    def _notice_death(self, call: Call) -> None:
-        """Looks at a reply that nobody waits for, so that new work goes to a dead device's replacement."""
-        try:
-            call.reply.get(0)
-        except UnavailableError as error:
-            self._mourn(call, error.message)
-        except TimeoutError:
-            pass
 
     def _drain(self, flush: bool) -> None:
         count = len(self.log)

@@ -7,20 +7,20 @@ from eagre.devices.errors import DeadlineExceededError, UnavailableError
 from eagre.devices.memory import format_bytes
 from eagre.devices.names import short_name
 from eagre.engine import html
-from eagre.engine.lane import Call
-from eagre.engine.promise import Deadline
+from eagre.engine.flight import Call
+from eagre.engine.promise import Deadline, wait_for
 from eagre.engine.requests import control
-from eagre.engine.runtime import Runtime, wait_for
+from eagre.engine.runtime import Runtime
 
 _PATIENCE_SECONDS = 5
 _HEADER = ("device", "node", "state", "pid", "queued", "memory", "restarts")
-_TONES: dict[str, html.Tone] = {"running": "good", "not answering": "busy", "dead": "bad"}
+_TONES: dict[str, html.Tone] = {"running": "good", "not answering": "busy", "rebuilding": "busy", "dead": "bad"}
 
 
 class DeviceStatus(NamedTuple):
     device: str
     node: str
-    state: str  # "not started", "running", "not answering" or "dead"
+    state: str  # "not started", "running", "not answering", "rebuilding" or "dead"
     simulated: bool
     pid: int | None
     queued: int  # batches sent and not yet finished
@@ -71,7 +71,7 @@ def _row(runtime: Runtime, info: DeviceInfo, call: Call | None, deadline: Deadli
     except DeadlineExceededError:
         return row._replace(state="not answering")
     except UnavailableError as error:
-        runtime.mourn(call, error.message)
-        return row._replace(state="dead")
+        lost = runtime.mourn(call, error.message)
+        return row._replace(state="dead" if lost else "rebuilding", restarts=call.lane.epoch)
     queued = runtime.sender.run(call.lane.queued)
     return row._replace(state="running", pid=health["pid"], queued=queued, memory=health["current"])

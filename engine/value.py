@@ -6,6 +6,7 @@ from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.instructions import Record
 from eagre.devices.names import parse_name
 from eagre.devices.specs import Spec
+from eagre.engine.flight import Call
 from eagre.engine.lane import Lane
 
 if TYPE_CHECKING:
@@ -51,15 +52,16 @@ def kind_of(runtime: "Runtime", *traits: Any) -> Kind:
 class Value:
     """Dispatch fills the slots itself, since a constructor call would be a tenth of an op's cost."""
 
-    __slots__ = ("__weakref__", "context", "copies", "id", "kind", "ref", "runtime")
+    __slots__ = ("__weakref__", "context", "copies", "id", "kind", "published", "runtime", "upload")
 
     id: int
     kind: Kind
     context: "Context"
     runtime: "Runtime"
-    # These two are set only once there is something to keep.
+    # These are set only once there is something to keep.
     copies: dict[Lane, "Value"]  # made for ops on other devices
-    ref: Any  # an object reference with the same data
+    upload: Any  # the object reference by which its data came from the caller
+    published: Call  # whose reply is an object reference with its data
 
     @property
     def record(self) -> Record:

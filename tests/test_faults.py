@@ -1,6 +1,5 @@
 """What goes wrong around a program: interrupts, threads, dead devices, bad input, too much work."""
 
-import os
 import random
 import signal
 import threading
@@ -8,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import CPU1, PATIENCE, Gate, assert_same, device_health, eventually, is_running, memory_meter
+from helpers import PATIENCE, Gate, assert_same, device_health, eventually, is_running, memory_meter
 
 import eagre as eg
-from eagre.engine import lane
-from eagre.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
+from eagre.engine import flight
+from eagre.errors import FailedPreconditionError, ResourceExhaustedError
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -127,7 +126,7 @@ def test_an_op_is_sent_and_a_value_freed_without_a_read(ctx):
 
 
 def test_a_caller_waits_while_too_much_is_in_flight_and_then_goes_on():
-    total, issued = 2 * lane.MAX_ENTRIES, [0]
+    total, issued = 2 * flight.MAX_ENTRIES, [0]
 
     def issue(x):
         for issued[0] in range(1, total + 1):
@@ -140,38 +139,8 @@ def test_a_caller_waits_while_too_much_is_in_flight_and_then_goes_on():
             assert eventually(lambda: issued[0] > 1000)
             with pytest.raises(TimeoutError):
                 future.result(1.5)
-            assert issued[0] < lane.MAX_ENTRIES
+            assert issued[0] < flight.MAX_ENTRIES
         assert_same(future.result(PATIENCE), [total])
-
-
-def kill(context, device):
-    pid = device_health(context, device)["pid"]
-    os.kill(pid, signal.SIGKILL)
-    assert eventually(lambda: not is_running(pid))
-
-
-def test_a_killed_device_fails_its_tensors_promptly_and_is_replaced(new_context):
-    context = new_context(cpu_devices=2)
-    safe = eg.ones(2, device="CPU:0")
-    with Gate() as gate, ThreadPoolExecutor(1) as pool:
-        eg.ones(1, device="CPU:1").wait()
-        lost = gate.tensor("CPU:1")
-        waiting, moved = pool.submit(lost.numpy, PATIENCE), lost.cpu(0)
-        kill(context, "CPU:1")
-        with pytest.raises(UnavailableError, match=CPU1):
-            waiting.result()
-        for dependant in (moved, lost + 1):
-            with pytest.raises(UnavailableError):
-                dependant.numpy(PATIENCE)
-    assert_same(safe + 1, [2, 2])
-    assert_same(eg.ones(2, device="CPU:1") + safe, [2, 2])
-    eg.async_clear_error()
-
-    gate.tensor("CPU:1").wait()
-    kill(context, "CPU:1")
-    with pytest.raises(UnavailableError, match="died"):
-        eg.async_wait(PATIENCE)
-    assert_same(eg.ones(2, device="CPU:1") + safe, [2, 2])  # although its earlier copy died
 
 
 def test_a_closed_contexts_tensors_say_so_and_others_stay_readable(ctx, new_context, caplog):

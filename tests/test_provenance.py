@@ -94,5 +94,5 @@ def test_the_log_lets_go_of_old_batches():
     history = History(budget=10_000)
     for n in range(1000):
         history.add(Segment(None, n, n, Batch("client", n, [n] * 100).encode(), {}, None))
-        history.cut(1)
+        history.cut(1, {})
     assert 0 < sum(len(segment.payload) for segment in history) <= 10_000

@@ -92,7 +92,7 @@ def test_a_new_list_of_devices_replaces_the_old(state):
 
 def test_unread_failures_come_earliest_first_whatever_the_order_of_the_reports(state):
     assert unread(state) == (None, 0)
-    assert state.handle(failed(7, 3)) == state.handle(failed(5, 3)) == []
+    assert [answer(state, failed(7, 3)), answer(state, failed(5, 3))] == [{3, 7}, {3, 5, 7}]
     assert unread(state) == (failure(3), 3)
     state.handle(events.FailureRead("a", 3))
     assert unread(state) == (failure(5), 2)
@@ -151,11 +151,16 @@ def test_cancelling_reaches_every_running_device(state):
 
 
 def test_a_dead_device_is_replaced_once_however_often_its_death_is_reported(state):
-    death = events.DeviceDied(LOCAL[0], 0, failure(4))
+    death = events.DeviceDied(LOCAL[0], 0)
     state.handle(events.DeviceStarted(LOCAL[0], 0, "old"))
-    assert answer(state, death) == answer(state, death) == 1
+    assert answer(state, death) == answer(state, death) == events.Verdict(1)
     assert state.handle(events.CancelAsked("a", 9)) == []
     state.handle(events.DeviceStarted(LOCAL[0], 1, "new"))
-    assert answer(state, death) == 1
+    assert answer(state, death) == events.Verdict(1)
     assert state.handle(events.CancelAsked("a", 9)) == [events.CancelWork("new", "a", 9)]
-    assert unread(state) == (failure(4), 1)
+
+
+def test_a_device_is_given_up_only_after_many_deaths_in_a_row_without_progress(state):
+    fruitless = [True] * (events.MAX_FRUITLESS - 1) + [False] + [True] * events.MAX_FRUITLESS
+    verdicts = [answer(state, events.DeviceDied(LOCAL[0], *death)) for death in enumerate(fruitless)]
+    assert [verdict.hopeless for verdict in verdicts] == [False] * (len(fruitless) - 1) + [True]

@@ -98,6 +98,14 @@ def _call_op(program: Program) -> Op:
         any_rank=True,
         kernels=kernels,
         prejudged=True,
+        impure=_is_impure(program),
+    )
+
+
+def _is_impure(program: Program) -> bool:
+    return any(
+        step.impure or any(isinstance(inner, Loaded) and _is_impure(inner.program) for inner in step.attrs.values())
+        for step, _, _ in program.instructions
     )
 
 

@@ -1,0 +1,91 @@
+"""All that a device does for its clients, apart from how their calls reach it."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from eagre.devices.answers import pack
+from eagre.devices.executor import Executor
+from eagre.devices.failures import Failure
+from eagre.devices.hardware import Hardware
+from eagre.devices.imports import Renewal, Source
+from eagre.devices.instructions import Batch, Request
+from eagre.devices.network import Network
+from eagre.devices.replay import Replay
+from eagre.devices.snapshots import Snapshot
+from eagre.devices.stream import Stream
+from eagre.devices.trail import Trail
+
+CONTROL_METHODS: list[str] = []
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def control(method: _Method) -> _Method:
+    """Marks a method that is answered on a second thread, even while a kernel runs. The others run in order."""
+    CONTROL_METHODS.append(method.__name__)
+    return method
+
+
+class Service:
+    def __init__(self, hardware: Hardware, network: Network, owner: str, trail: Trail, loss: Failure | None) -> None:
+        """`trail` follows the `owner`'s work. `loss` stands for every value that died with an earlier epoch."""
+        self._hardware, self._network, self._owner, self._trail, self._loss = hardware, network, owner, trail, loss
+        self._streams: dict[str, Stream] = {}
+        self._threads = 1
+
+    def run(self, payload: bytes, sources: dict[int, Source] | None = None) -> Any:
+        """Runs a batch. References are nested, so that Ray neither waits for them nor skips the call for them."""
+        batch = Batch.decode(payload)
+        return pack(self._stream(batch.client).run(batch, sources or {}), batch.request)
+
+    def restore(self, client: str, snapshot: Snapshot) -> None:
+        self._stream(client).restore(snapshot)
+
+    def replay(self, client: str, replay: Replay, sources: dict[int, Source]) -> Any:
+        return self._stream(client).replay(replay, sources)
+
+    def share_cores(self, share: int) -> None:
+        from threadpoolctl import threadpool_limits  # here, as importing it changes the environment
+
+        # Ray gives an actor without CPUs a single thread.
+        self._threads = max(1, len(os.sched_getaffinity(0)) // share)
+        threadpool_limits(self._threads)
+        self._hardware.workers.resize(self._threads)
+
+    @control
+    def overtake(self, client: str, number: int, request: Request) -> Any:
+        return pack(self._stream(client).overtake(number, request), request)
+
+    @control
+    def holds(self, client: str, id: int) -> bool:
+        return self._stream(client).holds(id)
+
+    @control
+    def cancel(self, client: str, below: int) -> None:
+        self._stream(client).cancel(below)
+
+    @control
+    def renew(self, client: str, renewals: dict[int, Renewal]) -> None:
+        self._stream(client).imports.renewals.update(renewals)
+
+    @control
+    def attach(self, scheduler: Any) -> None:
+        """Tells a new scheduler what its predecessor knew of this device's failures."""
+        self._network.attach(scheduler)
+        for stream in list(self._streams.values()):
+            if unread := stream.unread():
+                self._network.report(unread)
+
+    @control
+    def follows_a_setback(self) -> bool:
+        return self._trail.follows_a_setback()
+
+    @control
+    def health(self) -> dict[str, int]:
+        return {"pid": os.getpid(), "threads": self._threads, **self._hardware.memory.stats()}
+
+    def _stream(self, client: str) -> Stream:
+        if client not in self._streams:
+            trail = self._trail if client == self._owner else Trail.blank()
+            self._streams.setdefault(client, Stream(Executor(client, self._hardware, self._loss), self._network, trail))
+        return self._streams[client]

@@ -1,0 +1,62 @@
+"""How far a device has come, in a mapped file that outlives its process.
+
+From it a replacement learns which impure ops may have run, and which op was running at each death.
+"""
+
+import mmap
+import os
+from array import array
+from collections import Counter
+from typing import NamedTuple
+
+BETWEEN_OPS = -1
+_WORD = 8
+
+
+class Death(NamedTuple):
+    batch: int  # the last that had begun; 0 if none had
+    op: int
+
+
+class Trail:
+    """The file is pairs of words: the present batch and op, then those of each earlier death."""
+
+    def __init__(self, memory: mmap.mmap | bytearray, deaths: list[Death] | None) -> None:
+        words = memoryview(memory).cast("q")
+        self._batch, self.running = words[0:1], words[1:2]  # the executor writes the second itself
+        self.deaths = deaths  # `None` if there can be no record of them
+        self.begin(0)
+
+    @classmethod
+    def blank(cls) -> "Trail":
+        return cls(bytearray(2 * _WORD), None)
+
+    @classmethod
+    def at(cls, path: str) -> "Trail":
+        try:
+            with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+                words = array("q", file.read())
+                file.write(words[:2] or array("q", [0, BETWEEN_OPS]))
+                file.flush()
+                earlier = words[2:] + words[:2]
+                return cls(mmap.mmap(file.fileno(), 2 * _WORD), list(map(Death, earlier[::2], earlier[1::2])))
+        except (OSError, ValueError):
+            return cls.blank()
+
+    def begin(self, batch: int) -> None:
+        self.running[0] = BETWEEN_OPS
+        self._batch[0] = batch
+
+    def end(self) -> None:
+        self.running[0] = BETWEEN_OPS
+
+    def has_passed(self, batch: int) -> bool:
+        """Whether an earlier process is known to have gone beyond a batch."""
+        return any(death.batch > batch for death in self.deaths or ())
+
+    def ops_at_death(self, batch: int) -> Counter[int]:
+        return Counter(death.op for death in self.deaths or () if death.batch == batch)
+
+    def follows_a_setback(self) -> bool:
+        """Whether the last process died before it had caught up with those before it."""
+        return bool(self.deaths and self.has_passed(self.deaths[-1].batch))

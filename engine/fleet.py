@@ -1,0 +1,72 @@
+"""Which devices a context has, on which nodes, and starting them there."""
+
+from collections import Counter
+
+from eagre.actors import scheduler_state as events
+from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, new_home
+from eagre.devices.instructions import LANE, STEP, Step
+from eagre.devices.names import LOCAL_JOB
+from eagre.engine.lane import Lane
+from eagre.engine.scheduler_link import SchedulerLink
+from eagre.engine.sender import Sender
+
+
+class Fleet:
+    """Only the sender thread calls this. Any thread may read `devices`, which is replaced and never changed."""
+
+    def __init__(self, sender: Sender, scheduler: SchedulerLink, memory_limit: int | None) -> None:
+        self._sender, self._scheduler, self._memory_limit = sender, scheduler, memory_limit
+        self.layout = Layout(0, 0, 0, 0)
+        self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
+        self._ever_listed: dict[str, DeviceInfo] = {}
+        self._moved: dict[str, DeviceInfo] = {}  # from lost nodes
+
+    def refresh(self) -> bool:
+        """Looks for nodes that have joined or left, and says whether the devices have changed."""
+        listed = self._sender.cluster.list_devices(self.layout)
+        alive = {info.node.id for info in listed}
+        listed += [info for info in self._moved.values() if info.node.id in alive]
+        listed.sort(key=lambda info: (info.name.job != LOCAL_JOB, info.name.task))
+        devices = {str(info.name): info for info in listed}
+        if devices == self.devices:
+            return False
+        for lane in self._sender.lanes:
+            if lane.started and lane.device in devices and devices[lane.device] != self._ever_listed[lane.device]:
+                self._sender.cluster.call(lane.device, "share_cores", devices[lane.device].share)
+        self.devices = devices
+        self._ever_listed |= devices
+        self._scheduler.tell(events.DevicesListed(tuple(info.name for info in devices.values())))
+        return True
+
+    def start(self, lane: Lane) -> None:
+        options = DeviceOptions(self._ever_listed[lane.device], self._sender.client, self._memory_limit, lane.loss)
+        handle = self._sender.cluster.start_device(options)
+        self._scheduler.tell(events.DeviceStarted(lane.device, lane.epoch, handle))
+        lane.started = True
+
+    def relocate(self, lane: Lane) -> bool:
+        """Finds a device whose node is gone another that has room for its values, and says whether there is one."""
+        held = self._bytes_held()
+        used = [(self.devices[name], nbytes) for name, nbytes in held.items() if name in self.devices]
+        nodes = {info.node for info in self.devices.values()}
+        info = new_home(self._ever_listed[lane.device], held[lane.device], nodes, used)
+        if info is not None:
+            self._moved[lane.device] = info
+            self.refresh()
+        return lane.device in self.devices
+
+    def _bytes_held(self) -> Counter[str]:
+        """By the specs of the live values, for each device that runs."""
+        lanes = self._sender.lanes
+        held = Counter({lane.device: 0 for lane in lanes if lane.started})
+        records = (lease.record for lease in list(self._sender.live.values()))
+        for (index, code), count in Counter((record[LANE], record[STEP]) for record in records).items():
+            outputs = Step.decode(code).outputs
+            for member in lanes[index].members:
+                held[member.device] += count * sum(spec.nbytes for spec in outputs) // len(outputs)
+        return held
+
+    def store_bytes(self) -> int:
+        """The size of the smallest object store that a checkpoint must pass through: the client's, or a device's."""
+        names = [next(iter(self.devices)), *(lane.device for lane in self._sender.lanes if lane.started)]
+        return min(self._ever_listed[name].node.store for name in names)

@@ -1,0 +1,1 @@
+"""Rebuilding a dead device: from the last checkpoint, by sending it the same batches again."""

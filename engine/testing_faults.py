@@ -1,0 +1,32 @@
+"""Faults on demand, for testing that a program survives them."""
+
+import time
+
+from eagre.devices.errors import FailedPreconditionError
+from eagre.engine.context import DeviceRecord, context
+from eagre.engine.promise import Deadline
+from eagre.engine.runtime import Runtime
+
+_PATIENCE_SECONDS = 60
+
+
+def kill_device(name: str | DeviceRecord) -> None:
+    """Ends a device's process as a crash would, and returns once it is gone. Pending ops are sent to it first."""
+    current = context()
+    runtime, lane = current._runtime, current._lane(name)
+    runtime.sender.run(runtime.sender.flush)
+    if not lane.started:
+        raise FailedPreconditionError(f"{lane.device} has no process to kill: a device starts with its first op")
+    _kill(runtime, lane.device)
+
+
+def kill_scheduler() -> None:
+    """Ends the scheduler's process as a crash would, and returns once it is gone."""
+    _kill(context()._runtime, None)
+
+
+def _kill(runtime: Runtime, device: str | None) -> None:
+    is_gone, deadline = runtime.sender.run(lambda: runtime.cluster.kill(device)), Deadline(_PATIENCE_SECONDS)
+    while not is_gone():
+        deadline.check(f"the killing of {device or 'the scheduler'}")
+        time.sleep(0.005)
