@@ -11,11 +11,12 @@ class Provenance:
     whose `dropped` is true and whose other fields are `None`.
     """
 
-    def __init__(self, runtime: Runtime, record: Record | None) -> None:
+    def __init__(self, runtime: Runtime, record: Record | None, step: Step | None = None) -> None:
+        """An op inside a traced function has only a step."""
         self._runtime, self._record = runtime, record
-        self._step = step = Step.decode(record[STEP]) if record else None
+        self._step = step = Step.decode(record[STEP]) if record else step
         self.dropped = step is None
-        self.op = None if step is None else _public_name(step)
+        self.op = None if step is None else public_name(step)
         self.device = None if step is None else step.device
         self.placement_reason = None if step is None else step.reason
         self.filename = None if step is None else step.site.filename
@@ -45,7 +46,7 @@ class Provenance:
         return f'<{self.op} on {self.device}, "{self.filename}", line {self.lineno}, in {self.function}>'
 
 
-def _public_name(step: Step) -> str:
+def public_name(step: Step) -> str:
     if step.op != RECEIVE:
         return step.op
     return "copy" if step.roles[0] is Role.REMOTE else step.attrs["origin"]

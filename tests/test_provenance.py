@@ -1,6 +1,9 @@
 """Where tensors came from, and the bounded log that remembers it."""
 
+import collections
 import inspect
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -96,3 +99,27 @@ def test_the_log_lets_go_of_old_batches():
         history.add(Segment(None, n, n, Batch("client", n, [n] * 100).encode(), {}, None))
         history.cut(1, {})
     assert 0 < sum(len(segment.payload) for segment in history) <= 10_000
+
+
+def test_an_op_inside_a_library_is_credited_to_the_line_that_called_the_library():
+    from scipy.special import softmax
+
+    x = eg.constant([1.0, 2.0])
+    for _ in range(2):
+        first = softmax(x).provenance
+        second = softmax(x).provenance
+        assert (first.filename, first.lineno) == (__file__, inspect.currentframe().f_lineno - 2)
+        assert second.lineno == first.lineno + 1
+
+
+def test_an_error_inside_a_library_shows_the_users_line_and_the_librarys():
+    rows = [eg.ones(2), eg.ones(3)]
+    with pytest.raises(eg.errors.InvalidArgumentError) as caught:
+        collections.Counter(a=rows[0]).update({"a": rows[1]}) or eg.async_wait()
+    user, library = re.findall(r'File "(.*)", line \d+, in (\w+)', str(caught.value))
+    assert (user[0], library) == (__file__, (collections.__file__, "update"))
+
+
+def test_a_program_that_is_all_installed_is_credited_with_its_own_lines():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(eg.ones, 2).result().provenance.filename == inspect.getfile(ThreadPoolExecutor)
