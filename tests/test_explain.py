@@ -96,6 +96,19 @@ def test_what_a_variable_held_before_is_behind_it_only_if_it_was_used():
     assert [op for op, *_ in outline(variable)] == ["full", "assign"]
 
 
+def test_a_parallel_tensor_has_a_row_for_all_components_and_its_failure_crosses_collectives():
+    pd = eg.ParallelDevice(["CPU:0", "CPU:1"])
+    x = pd.pack([eg.exp(eg.ones(2, device="CPU:0")), eg.negative(eg.ones(2, device="CPU:1"))])
+    for _ in range(5):
+        x = x * 2
+    rows = {row.op: row for row in x.explain().rows}
+    assert (rows["multiply"].runs, rows["multiply"].device, rows["multiply"].ran_on) == (5, pd.name, (CPU0, CPU1))
+    assert (rows["exp"].device, rows["negative"].device) == (CPU0, CPU1)
+    total = eg.collective.all_reduce(eg.check_numerics(eg.log(x), message="planted"))
+    spoiled = [row for row in pd.unpack(total)[0].explain(timeout=None).rows if row.failure]
+    assert (spoiled[0].op, spoiled[0].failure, spoiled[-1].device) == ("check_numerics", "cause", CPU0)
+
+
 def test_an_upload_that_moves_at_once_is_not_taken_for_dropped():
     with eg.device("CPU:1"):
         data = eg.asarray(np.zeros(100_000, np.float32))

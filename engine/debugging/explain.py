@@ -82,7 +82,7 @@ class Explanation:
     def _totals(self) -> str:
         outer = [row for row in self.rows if row.number is not None]
         moves = sum(row.runs for row in outer if row.op == "copy")
-        ops, devices = sum(row.runs for row in outer) - moves, len({row.device for row in outer})
+        ops, devices = sum(row.runs for row in outer) - moves, len({name for row in outer for name in row.ran_on})
         totals = f"{text.counted(ops, 'op')} on {text.counted(devices, 'device')}"
         return f"{totals}, with {text.counted(moves, 'move')}" if moves else totals
 

@@ -1,5 +1,6 @@
 """Folds the ops behind a value into one row for each op, line and device, however often a loop repeats them."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ class Row(NamedTuple):
     dropped: bool = False  # the history of an input is gone
     failure: Literal["cause", "passed on"] | None = None
     is_last: bool = False  # it made the tensor itself
+    ran_on: tuple[str, ...] = ()  # its device or, of a parallel one, the components that matter
 
 
 @dataclass(eq=False)
@@ -36,7 +38,7 @@ class _Tally:
     bit: int  # a set of tallies is the sum of their bits
     step: Step  # of the latest run
     lane: Lane
-    first: int = 0  # the id of the earliest run
+    first: float = math.inf  # the id of the earliest run
     readers: int = 0
     runs: Counter[Lane] = field(default_factory=Counter)  # each component of a parallel device has its own
     reasons: dict[str, None] = field(default_factory=dict)
@@ -56,7 +58,8 @@ class _Folding:
 
     def add(self, wiring: Wiring, record: Record) -> None:
         tally = self._by_wiring.get(wiring) or self._tally(wiring)
-        tally.first = id = record[OUTPUT]
+        if (id := record[OUTPUT]) < tally.first:
+            tally.first = id
         tally.runs[wiring.lane] += 1
         readers = self._readers[wiring.lane]
         for output in range(id, id + wiring.count):
@@ -65,7 +68,7 @@ class _Folding:
             readers, source = self._readers[lane], record[position]
             readers[source] = readers.get(source, 0) | tally.bit
         if self._failure is not None and id + wiring.count > self._failure.id:
-            self._trace_failure(wiring, record, tally, self._failure.id)
+            self._trace_failure(wiring, record, tally, self._failure)
 
     def add_last(self, wiring: Wiring, record: Record) -> None:
         """An op whose own record is known, but none of those behind it."""
@@ -85,11 +88,11 @@ class _Folding:
         tally.reasons[step.reason] = None
         return tally
 
-    def _trace_failure(self, wiring: Wiring, record: Record, tally: _Tally, cause: int) -> None:
+    def _trace_failure(self, wiring: Wiring, record: Record, tally: _Tally, cause: Failure) -> None:
         id, reached = record[OUTPUT], tally.bit
         for output in range(id, id + wiring.count):
             reached |= self._downstream[wiring.lane].pop(output, 0)
-        if id <= cause:
+        if id <= cause.id and cause.device in (None, wiring.lane.device):
             self._cause, self._spoiled = tally, self._spoiled | reached
         for position, lane in wiring.inputs:
             downstream, source = self._downstream[lane], record[position]
@@ -119,6 +122,7 @@ class _Folding:
                 bool(tally.bit & self._cut_off),
                 "cause" if tally is self._cause else "passed on" if tally.bit & self._spoiled else None,
                 tally is tallies[0],
+                tuple(sorted(lane.device for lane in tally.runs)),
             )
             if program is not None:
                 yield from _rows_inside(program, self._failure if tally is self._cause else None)
