@@ -51,6 +51,8 @@ class Runner:
         self.is_cancelled = is_cancelled
 
     def __call__(self, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
+        if self._executor.recorder is not None:  # a shortcut would hide the ops from it
+            return self._run(loaded, inputs)
         loaded.runs += 1
         if loaded.runs == 2:  # preparing one pays only for a program that runs again
             loaded.shortcut = self._executor.hardware.shortcut(loaded.program, partial(self._run, loaded), inputs)

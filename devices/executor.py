@@ -13,10 +13,12 @@ from eagre.devices.calls import FailedInside, Runner
 from eagre.devices.failures import Diagnosis, Failure, diagnose
 from eagre.devices.fusion import Run
 from eagre.devices.hardware import Hardware
+from eagre.devices.holdings import LargestHoldings
 from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Step
 from eagre.devices.liveness import last_uses
 from eagre.devices.memory import LARGE
 from eagre.devices.prepared import Prepared, PreparedSteps
+from eagre.devices.recording import Recorder
 from eagre.devices.specs import Spec, spec_of
 from eagre.devices.store import Store
 from eagre.devices.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Transfers
@@ -37,6 +39,8 @@ class Executor:
         self.failures: list[Failure] = []  # root causes that the scheduler has not acknowledged
         self.cancelled: list[int] = []  # the ids of the ops that a cancellation has stopped
         self.running = memoryview(bytearray(8)).cast("q")  # the id of the latest op to start
+        self.recorder: Recorder | None = None  # while a profile is open
+        self._largest_holdings = LargestHoldings(self.store)
         self._prepared = PreparedSteps(hardware)
         self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
         self._entries: Sequence[Entry] = ()
@@ -88,7 +92,7 @@ class Executor:
         steps, running = self._prepared, self.running
         entry: Any
         remaining = iter(entries)
-        for entry in remaining:
+        for entry in remaining if self.recorder is None else self.recorder.timed(entries, remaining):
             if type(entry) is int:
                 if entry in buffers or entry not in values:
                     self.store.free(entry)
@@ -245,6 +249,7 @@ class Executor:
         if self._inner is None:
             self._inner = Executor(self.client, self.hardware)
             self._inner._prepared, self._inner.transfers = self._prepared, self.transfers
+        self._inner.recorder = self.recorder
         return Runner(self._inner, lambda: self._is_cancelled(id))
 
     def _call(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
@@ -284,6 +289,8 @@ class Executor:
         return self._note(failure)
 
     def _note(self, failure: Failure) -> Failure:
+        if failure.error_type is errors.ResourceExhaustedError and self._call_is_cancelled is None:
+            failure = replace(failure, holdings=self._largest_holdings())
         # The user asked for a cancellation, so it needs no report; but it does end a program.
         if failure.error_type is not errors.CancelledError or self._call_is_cancelled is not None:
             self.failures.append(failure)

@@ -27,6 +27,8 @@ class Site(NamedTuple):
 
 # Told when one of a client's failures reaches a user in this process, by whatever route.
 witnesses: dict[str, Callable[["Failure"], None]] = {}
+# Each says which lines made a client's `holdings`, which only the client knows.
+accountants: dict[str, Callable[["Failure"], str]] = {}
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Failure:
     device_stack: str = ""
     callers: tuple[Site, ...] = ()  # of the traced functions around the op, the innermost first
     component: str = ""  # which one of a parallel device had it
+    holdings: tuple[tuple[int, int], ...] = ()  # if memory ran out, the ids and bytes of the values that had most
 
     # It weighs nothing, and no ufunc accepts it: the executor's quick path needs no test for it.
     nbytes: ClassVar[int] = 0
@@ -70,6 +73,8 @@ class Failure:
             error._origin += f"\n  called from\n{caller}"
         if self.device_stack:
             error._origin += f"\n  and raised on the device at\n{self.device_stack}"
+        if self.holdings and (accountant := accountants.get(self.client)) is not None:
+            error._origin += accountant(self)
         error._failure = self
         return error
 
