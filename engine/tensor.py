@@ -27,6 +27,7 @@ from eagre.engine.value import Value
 
 if TYPE_CHECKING:
     from eagre.engine.context import DeviceRecord
+    from eagre.engine.debugging.explain import Explanation
 
 TensorLike: TypeAlias = Any  # a tensor, or anything that `asarray` takes
 _Binary: TypeAlias = Callable[["Tensor", Any], "Tensor"]
@@ -154,6 +155,15 @@ class Tensor(ArrayMethods):
     @property
     def provenance(self) -> Provenance:
         return Provenance(self._value.runtime, self._value.record)
+
+    def explain(self, *, timeout: float | None = 2.0, max_rows: int | None = 24) -> Explanation:
+        """An account of the ops, lines, devices and moves behind it, with loops folded, and of why it failed.
+
+        It waits up to `timeout` seconds to learn whether the tensor is ready, pending or failed.
+        """
+        from eagre.engine.debugging.explain import explain  # here, to keep `import eagre` quick
+
+        return explain(self._value, timeout, max_rows)
 
     def to_device(self, device: str | DeviceRecord, /, *, stream: None = None) -> Tensor:
         """A copy on exactly that device, whatever the scope and the copy policy."""
