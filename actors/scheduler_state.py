@@ -1,6 +1,6 @@
 """The scheduler's logic: events in, commands out, and no I/O."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any, NamedTuple, TypeAlias
 
 from eagre.actors.ledger import Ledger
@@ -78,6 +78,7 @@ Event: TypeAlias = (
 )
 QUESTIONS = PlacementAsked, UnreadAsked, CancelAsked  # they leave the state as it was
 MAX_FRUITLESS = 8
+_CALLS_REMEMBERED = 256
 
 
 class Answer(NamedTuple):
@@ -90,7 +91,14 @@ class CancelWork(NamedTuple):
     below: int
 
 
-Command: TypeAlias = Answer | CancelWork
+class CallOff(NamedTuple):
+    """Ends what a device has left of a call on a parallel device, with the failure that one component had."""
+
+    handle: Any
+    failure: Failure
+
+
+Command: TypeAlias = Answer | CancelWork | CallOff
 
 
 class SchedulerState:
@@ -99,6 +107,7 @@ class SchedulerState:
         self._running: dict[str, DeviceStarted] = {}
         self._deaths: dict[str, tuple[int, int]] = {}  # each device's last epoch to die, and how many were fruitless
         self._ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
+        self._called_off: deque[tuple[str, int]] = deque(maxlen=_CALLS_REMEMBERED)  # by client and number
 
     def handle(self, event: Event) -> list[Command]:
         match event:
@@ -117,7 +126,7 @@ class SchedulerState:
             case OpsFailed(failures):
                 for failure in failures:
                     self._ledgers[failure.client].report(failure)
-                return [Answer(self._ledgers[failures[0].client].unread_ids())]
+                return [*self._call_off(failures), Answer(self._ledgers[failures[0].client].unread_ids())]
             case FailureRead(client, id):
                 self._ledgers[client].mark_read(id)
             case UnreadAsked(client):
@@ -127,3 +136,12 @@ class SchedulerState:
             case CancelAsked(client, below):
                 return [CancelWork(running.handle, client, below) for running in self._running.values()]
         return []
+
+    def _call_off(self, failures: tuple[Failure, ...]) -> list[Command]:
+        """Once for each call, though all its components may fail. Devices that have no part in it ignore this."""
+        commands: list[Command] = []
+        for failure in failures:
+            if failure.call is not None and (failure.client, failure.call) not in self._called_off:
+                self._called_off.append((failure.client, failure.call))
+                commands += [CallOff(running.handle, failure) for running in self._running.values()]
+        return commands

@@ -10,6 +10,7 @@ TOPICS = (  # files beside this one, each with a list named BENCHMARKS
     "large",
     "programs",
     "peers",
+    "parallel",
     "system",
 )
 BENCHMARKS = {

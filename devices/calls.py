@@ -1,10 +1,11 @@
 """Runs programs, and the conditions and loops inside them, on an executor of their own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from eagre.devices.errors import cancelled
+from eagre.devices.errors import CancelledError, cancelled
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import Entry, Step
 from eagre.devices.kernels.registry import Array, Kernel
@@ -20,6 +21,29 @@ class FailedInside(Exception):
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
+
+
+class CalledOff(Exception):
+    """Ends a joint call with the failure that another component had in it."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class JointCalls:
+    """A call on a parallel device is joint: all its programs carry one number, under which it can be called off."""
+
+    _CAPACITY = 4096
+
+    def __init__(self) -> None:
+        self.causes: dict[int | None, Failure] = {}  # by call
+        self.alert: Callable[[], None] = lambda: None  # reports this device's failures at once
+
+    def call_off(self, cause: Failure) -> None:
+        """From another thread."""
+        self.causes.setdefault(cause.call, cause)
+        if len(self.causes) > self._CAPACITY:
+            del self.causes[next(iter(self.causes))]
 
 
 class Loaded:
@@ -46,9 +70,24 @@ def runs_custom_ops(step: Step) -> bool:
 class Runner:
     """What the kernels of calls, conditions and loops take in place of the array module."""
 
-    def __init__(self, executor: "Executor", is_cancelled: Callable[[], bool]) -> None:
+    def __init__(self, executor: "Executor", is_cancelled: Callable[[], bool], joint_calls: JointCalls) -> None:
         self._executor = executor  # an empty one, which stops at its first failure
         self.is_cancelled = is_cancelled
+        self._causes = joint_calls.causes
+
+    def jointly(self, call: int, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
+        """Runs a program of a joint call, and stops between two ops if that is called off."""
+        causes, by_user = self._causes, self.is_cancelled
+        self.is_cancelled = lambda: call in causes or by_user()
+        if (cause := causes.get(call)) is None:
+            try:
+                return self(loaded, inputs)
+            except FailedInside as inside:
+                if inside.failure.error_type is not CancelledError:
+                    raise FailedInside(replace(inside.failure, call=call)) from None
+                if (cause := causes.get(call)) is None:
+                    raise
+        raise CalledOff(cause)
 
     def __call__(self, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
         if self._executor.recorder is not None:  # a shortcut would hide the ops from it
@@ -78,8 +117,9 @@ class Runner:
         return executor.transfers.inward(value, HOST_TO_DEVICE) if executor.store.is_on_host(id) else value
 
 
-def call(run: Runner, *inputs: Any, loaded: Loaded) -> list[Array]:
-    return run(loaded, inputs)
+def call(run: Runner, *inputs: Any, loaded: Loaded, joint: bool = False) -> list[Array]:
+    """The last input of a `joint` call is its number."""
+    return run.jointly(inputs[-1], loaded, inputs[:-1]) if joint else run(loaded, inputs)
 
 
 def truth(predicate: Array) -> bool:

@@ -18,6 +18,7 @@ from eagre.devices.specs import Spec
 
 KERNELS: dict[str, Kernel] = {}
 REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+AGREE = "collective agree"
 DESCRIPTION = 66  # integers: a dtype, a rank, and up to 64 sizes
 
 _DTYPES = sorted(WITH_VARIANTS)
@@ -198,10 +199,10 @@ def agree(xp: Module, *pieces: Array, collective: str, specs: Sequence[Spec], co
         if len({(dtype, len(shape), shape[ragged:]) for dtype, shape in found}) > 1:
             listed = by_component(component.devices, [f"{shape} {dtype}" for dtype, shape in found])
             but = ", but for the first size" if ragged else ""
-            raise ValueError(f"{collective} needs the same shape and dtype on every component{but}: {listed}")
+            raise ValueError(f"it needs the same shape and dtype on every component{but}: {listed}")
         shape = found[0][1]
         if collective == "reduce_scatter" and not shape:
-            raise ValueError("reduce_scatter splits the first axis, and a scalar has none; use all_reduce")
+            raise ValueError("it splits the first axis, and a scalar has none; use all_reduce")
         lengths = [shape[0] if shape else 1 for _, shape in found]
         rows = lengths if ragged else lengths[0] if collective == "reduce_scatter" else np.prod(shape)
         results.append(xp.asarray(rows, np.int64))

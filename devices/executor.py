@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices import errors, variants
-from eagre.devices.calls import FailedInside, Runner
+from eagre.devices import collectives, errors, variants
+from eagre.devices.calls import CalledOff, FailedInside, JointCalls, Runner
 from eagre.devices.failures import Diagnosis, Failure, diagnose
 from eagre.devices.fusion import Run
 from eagre.devices.hardware import Hardware
@@ -41,6 +41,7 @@ class Executor:
         self.running = memoryview(bytearray(8)).cast("q")  # the id of the latest op to start
         self.recorder: Recorder | None = None  # while a profile is open
         self._largest_holdings = LargestHoldings(self.store)
+        self.joint_calls = JointCalls()
         self._prepared = PreparedSteps(hardware)
         self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
         self._entries: Sequence[Entry] = ()
@@ -184,8 +185,12 @@ class Executor:
                 sources.append(id)
         except Exception as error:
             self.hardware.synchronize()  # the error may mean that the device is lost
-            if isinstance(error, FailedInside):
+            if isinstance(error, CalledOff):
+                failure = error.failure
+            elif isinstance(error, FailedInside):
                 failure = self._note(error.failure.called_from(step.site, first))
+                if failure.call is not None:  # its peers should not have to wait for the end of this batch
+                    self.joint_calls.alert()
             else:
                 users = bool(step.custom) and not prepared.kernel.runs_programs
                 failure = self._fail(step, first, operands, diagnose(error, with_stack=users))
@@ -250,7 +255,7 @@ class Executor:
             self._inner = Executor(self.client, self.hardware)
             self._inner._prepared, self._inner.transfers = self._prepared, self.transfers
         self._inner.recorder = self.recorder
-        return Runner(self._inner, lambda: self._is_cancelled(id))
+        return Runner(self._inner, lambda: self._is_cancelled(id), self.joint_calls)
 
     def _call(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
         step, attrs = prepared.step, {}
@@ -284,7 +289,9 @@ class Executor:
         failure = Failure(self.client, id, error_type, message, step.op, step.device, step.site, cause_type, stack)
         if (component := self._prepared.custom.components.get(step.device)) is not None:
             failure = replace(failure, device=component.device, component=str(component))
-        if inputs := [str(spec_of(operand)) for operand in operands if hasattr(operand, "dtype")]:
+        if step.op == collectives.AGREE:  # its own name and operands would tell a user nothing
+            failure = replace(failure, op=step.attrs["collective"])
+        elif inputs := [str(spec_of(operand)) for operand in operands if hasattr(operand, "dtype")]:
             failure = replace(failure, message=f"{message}; inputs: {', '.join(inputs)}")
         return self._note(failure)
 

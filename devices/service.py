@@ -65,6 +65,10 @@ class Service:
         self._stream(client).cancel(below)
 
     @control
+    def call_off(self, failure: Failure) -> None:
+        self._stream(failure.client).call_off(failure)
+
+    @control
     def renew(self, client: str, renewals: dict[int, Renewal]) -> None:
         self._stream(client).imports.renewals.update(renewals)
 

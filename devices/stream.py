@@ -28,6 +28,7 @@ class Stream:
         self._reported: tuple[Failure, ...] = ()  # and unread when last heard of, in case the scheduler dies
         self._cancel_below = 0
         self._cancellable = True
+        executor.joint_calls.alert = self._report
 
     def run(self, batch: Batch, sources: dict[int, Source]) -> Any:
         try:
@@ -59,7 +60,8 @@ class Stream:
         self._report()
 
     def replay(self, replay: Replay, sources: dict[int, Source]) -> Any:
-        failures = self.executor.failures
+        failures, joint_calls = self.executor.failures, self.executor.joint_calls
+        joint_calls.alert = lambda: None  # some of these failures must stay unreported
         for payload in replay.payloads:
             batch = Batch.decode(payload)
             entries, has_run, unreported = amended(batch, replay.past, self._trail)
@@ -68,6 +70,7 @@ class Stream:
             if unreported:
                 failures[:] = [failure for failure in failures if failure.id not in unreported]
         self._set_cancellable(True)
+        joint_calls.alert = self._report
         answer = self._answer(batch.request) if replay.exports and batch.request else None
         self._report()
         return answer
@@ -76,6 +79,10 @@ class Stream:
         """From another thread."""
         self._cancel_below = max(self._cancel_below, below)
         self._set_cancellable(None)
+
+    def call_off(self, cause: Failure) -> None:
+        """From another thread."""
+        self.executor.joint_calls.call_off(cause)
 
     def _set_cancellable(self, cancellable: bool | None) -> None:
         """Work that was done before a death is not pending, although it is being done again."""

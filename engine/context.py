@@ -16,7 +16,7 @@ from eagre.devices.dtypes import WITH_VARIANTS
 from eagre.devices.errors import FailedPreconditionError, NotFoundError
 from eagre.devices.instructions import Request
 from eagre.devices.kernels import kernel_table
-from eagre.devices.names import LOCAL_CPU, LOCAL_JOB, malformed, name_text, parse_name
+from eagre.devices.names import LOCAL_CPU, LOCAL_JOB, PARALLEL, malformed, name_text, parse_name
 from eagre.engine import lifetime
 from eagre.engine.lane import Lane
 from eagre.engine.op import custom_ops
@@ -182,6 +182,8 @@ class Context:
 
     def _lane(self, device: str | DeviceRecord) -> Lane:
         name = parse_name(name_text(device))
+        if name.type == PARALLEL:
+            raise ValueError(f"Allocator stats not available for {name}, a parallel device; ask one of its components")
         if name.number is None:
             raise malformed(name_text(device))
         name = name.within(LOCAL_CPU._replace(job=name.job or LOCAL_JOB))

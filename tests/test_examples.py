@@ -65,3 +65,11 @@ def test_kmeans_says_what_is_wrong_with_a_file(run_kmeans, tmp_path, capsys, con
     printed = capsys.readouterr().err
     assert "points.npy" in printed
     assert reason in printed
+
+
+def test_digits_trains_in_parallel_to_the_losses_of_one_device(ctx, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["digits.py", "--epochs", "10"])
+    runpy.run_path(str(ROOT / "examples" / "digits.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert float(re.search(r"360 held-out images: ([\d.]+)%", printed)[1]) >= 95
+    assert "10/10" in printed and "All 110 losses match those on one device" in printed

@@ -113,7 +113,8 @@ def test_scalars_give_each_component_its_own_number(pd, either_mode):
     for numbers, dtype in (([1.5, 2], "float32"), ([1, 2], "int32"), ([True, False], "bool")):
         assert (parts(pd, pd.scalars(numbers)), pd.scalars(numbers).dtype) == (numbers, dtype)
     assert parts(pd, pd.replica_id()) == [0, 1]
-    assert parts(flipped := eg.ParallelDevice([CPU1, CPU0]), flipped.replica_id()) == [0, 1]
+    flipped = eg.ParallelDevice([CPU1, CPU0])
+    assert parts(flipped, flipped.replica_id()) == [0, 1]
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((5, 2), 0), ((2, 3), -1), ((1,), 0), ((0, 2), 0), ((50_001,), 0)])
@@ -131,7 +132,8 @@ def test_data_goes_between_devices_and_never_through_the_caller(pd, ctx):
     reads, moves = transferred(ctx, "device_to_host"), transferred(ctx, "device_to_device")
     total = all_reduce(pd.pack([make.remote(1), make.remote(2)])).wait()
     assert transferred(ctx, "device_to_host") == reads
-    assert all(400_000 <= now - before < 410_000 for now, before in zip(transferred(ctx, "device_to_device"), moves))
+    moved = np.subtract(transferred(ctx, "device_to_device"), moves)
+    assert all(400_000 <= nbytes < 410_000 for nbytes in moved)  # out and in
     assert parts(pd, total[:2]) == [[3, 3], [3, 3]]
 
 
@@ -270,7 +272,9 @@ def test_a_branch_may_use_the_parallel_device_of_its_call_or_its_own(pd):
         assert parts(pd, counted(go)) == [3, 3]
     ranks = eg.function(lambda go: eg.cond(go, pd.replica_id, lambda: -pd.replica_id()) + 1)
     assert parts(pd, ranks(go)) == [1, 2]
-    summed = eg.function(lambda go: eg.while_loop(lambda x: all_reduce(x + 0 * pd.replica_id()) < 4, lambda x: x + 1, 0))
+    summed = eg.function(
+        lambda go: eg.while_loop(lambda x: all_reduce(x + 0 * pd.replica_id()) < 4, lambda x: x + 1, 0)
+    )
     assert parts(pd, summed(go)) == [2, 2]
 
 
@@ -313,6 +317,36 @@ def test_a_failed_assertion_fails_every_component_and_the_next_collective_works(
         result.wait()
     assert parts(pd, checked(x, pd.scalars([True, True]))) == expected
     assert parts(pd, all_reduce(x)) == [3, 3]
+
+
+@pytest.mark.parametrize("collective", [all_reduce, eg.identity])
+def test_the_scheduler_releases_a_peer_from_its_queue_of_slow_ops(pd, tmp_path, collective):
+    """Component 1 fails once its peer has begun five minutes of work, and then has to wait for something else."""
+
+    @eg.custom_op(infer=lambda rank: rank, pure=False)
+    def slow(rank):
+        (tmp_path / f"ran {rank} {time.monotonic_ns()}").touch()
+        while rank == 1 and not any(tmp_path.glob("ran 0 *")):
+            time.sleep(0.005)
+        time.sleep(0.5 * (rank == 0))
+        return rank
+
+    @eg.function
+    def work(rank):
+        eg.assert_(slow(rank) == 0)
+        for _ in range(600):
+            rank = slow(rank)
+        return collective(rank)
+
+    with Gate() as gate:
+        peer, failed = pd.unpack(work(pd.replica_id()))
+        gate.tensor("CPU:1")
+        with pytest.raises(InvalidArgumentError, match="assertion failed") as caught:
+            peer.numpy(PATIENCE)
+    assert caught.value.device == CPU1 and len(list(tmp_path.glob("ran 0 *"))) < 100
+    with pytest.raises(InvalidArgumentError, match="assertion failed"):
+        failed.numpy()
+    assert parts(pd, all_reduce(pd.replica_id())) == [1, 1]
 
 
 def test_a_failed_component_passes_through_collectives_and_spares_its_peers_otherwise(pd):
@@ -359,7 +393,7 @@ def test_threads_that_take_the_devices_in_opposite_orders_do_not_deadlock(pd):
 def test_specs_that_differ_in_a_collective_are_named(pd, collective, other):
     wanted = f"(2, 2) float32 on component 0 ({CPU0}); {other.shape} {other.dtype} on component 1 ({CPU1})"
     for error in errors_of(pd, collective(pd.pack([np.ones((2, 2), "float32"), other]))):
-        assert wanted in str(error) and collective.__name__ in str(error)
+        assert wanted in str(error) and error.op == collective.__name__
 
 
 @pytest.mark.parametrize(
@@ -388,7 +422,10 @@ def test_misuse_is_refused_at_the_call(pd):
             return action()
 
     refusals = {
-        f"each of the 2 components of .*{BOTH}.*but got 3": [lambda: pd.scalars([1, 2, 3]), lambda: pd.pack("a b c".split())],
+        f"each of the 2 components of .*{BOTH}.*but got 3": [
+            lambda: pd.scalars([1, 2, 3]),
+            lambda: pd.pack(["a", "b", "c"]),
+        ],
         f"two parallel devices, .*{BOTH}.* and .*{CPU1}, {CPU0}": [
             lambda: x + y,
             lambda: all_reduce([x, y]),
@@ -407,7 +444,13 @@ def test_misuse_is_refused_at_the_call(pd):
         "a scalar has none": [lambda: reduce_scatter(x).wait()],
     }
     wrong_types = {
-        rf"{BOTH}.*pd.unpack": [x.numpy, x.object_ref, lambda: float(x), lambda: eg.get([x]), lambda: asyncio.run(_read(x))],
+        rf"{BOTH}.*pd.unpack": [
+            x.numpy,
+            x.object_ref,
+            lambda: float(x),
+            lambda: eg.get([x]),
+            lambda: asyncio.run(_read(x)),
+        ],
         "sum of bool components": [lambda: all_reduce(x > 1)],
         "pairs of": [lambda: permute(x, [0, 1])],
         "a list with a value": [lambda: pd.pack(3)],

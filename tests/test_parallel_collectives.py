@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from helpers import PATIENCE, Gate
 
 import eagre as eg
 from eagre.collective import all_gather, all_reduce, broadcast, permute, reduce_scatter
@@ -23,7 +24,10 @@ def cases(size):
     pairs = [(source, (source + 2) % size) for source in range(max(1, size - 1))]
     sources = {destination: source for source, destination in pairs}
     return {
-        **{op: (lambda x, op=op: all_reduce(x, op), lambda xs, op=op: [getattr(np, op)(xs, 0)] * size) for op in REDUCTIONS},
+        **{
+            op: (lambda x, op=op: all_reduce(x, op), lambda xs, op=op: [getattr(np, op)(xs, 0)] * size)
+            for op in REDUCTIONS
+        },
         "all_gather": (all_gather, lambda xs: [np.concatenate(xs)] * size),
         "reduce_scatter": (reduce_scatter, lambda xs: np.array_split(np.sum(xs, 0), size)),
         "broadcast": (lambda x: broadcast(x, size - 1), lambda xs: [xs[-1]] * size),
@@ -56,7 +60,9 @@ def test_collectives_agree_with_numpy(pd, shape):
 
 
 def test_all_gather_and_permute_take_components_of_different_lengths(pd):
-    assert_collectives_agree_with_numpy(pd, drawn(*((rank % 3, 2) for rank in range(len(pd)))), ["all_gather", "permute"])
+    assert_collectives_agree_with_numpy(
+        pd, drawn(*((rank % 3, 2) for rank in range(len(pd)))), ["all_gather", "permute"]
+    )
 
 
 def test_sizes_that_only_the_devices_know_are_enough(pd):
@@ -109,3 +115,18 @@ def test_gradients_agree_with_finite_differences(pd, wrap):
         assert_gradient_agrees_with_differences(pd, name, arrays, wrap)
     for name in ("all_gather", "permute"):
         assert_gradient_agrees_with_differences(pd, name, drawn(*((rank + 2, 2) for rank in range(len(pd)))), wrap)
+
+
+@pytest.mark.parametrize("pd", [3], indirect=True)
+def test_a_component_killed_during_a_collective_is_rebuilt(pd):
+    with pd:
+        drawn = eg.random.uniform((50_000,))
+    before = np.sum(eg.get(pd.unpack(drawn)), axis=0)
+    with Gate() as gate:
+        late = pd.pack([np.float32([0, 0]), np.float32([0, 0]), gate.tensor("CPU:2")])
+        total = eg.function(lambda x: all_reduce(all_reduce(x) + eg.sum(late)))(drawn)
+        assert not total.ready()
+        eg.testing.kill_device("CPU:1")
+    for array in eg.get(pd.unpack(total), timeout=PATIENCE):
+        np.testing.assert_allclose(array, 3 * before + 3, rtol=1e-6)
+    assert pd.unpack(all_gather(pd.replica_id()))[1].tolist() == [0, 1, 2]

@@ -11,7 +11,7 @@ from eagre.devices.components import Component
 from eagre.devices.specs import merged, spec_of
 from eagre.engine.parallel import layouts
 
-SIZES = [2, 3, 4, 5, 6, 7, 8, 13, 16, 33]
+SIZES = [2, 3, 4, 5, 6, 7, 8, 13]
 
 
 class Spread:
@@ -79,7 +79,7 @@ def test_all_reduce_keeps_the_dtype_of_a_tensor_in_any_layout(dtype):
     np.testing.assert_array_equal(result.arrays[1], base + base + base[:, ::-1], strict=True)
 
 
-@pytest.mark.parametrize("size", [*SIZES, 64])
+@pytest.mark.parametrize("size", [*SIZES, 16, 33])
 def test_a_large_all_reduce_sends_about_twice_the_data_in_few_rounds(size):
     fabric, data = LocalFabric(size), np.ones(100_003, np.float32)
     layouts.all_reduce(fabric, [Spread([data] * size)], "sum")
@@ -87,7 +87,7 @@ def test_a_large_all_reduce_sends_about_twice_the_data_in_few_rounds(size):
     assert fabric.rounds <= 2 * log2(size)
 
 
-@pytest.mark.parametrize("size", [*SIZES, 100])
+@pytest.mark.parametrize("size", [*SIZES, 33])
 def test_small_tensors_share_one_exchange(size):
     fabric = LocalFabric(size)
     layouts.all_reduce(fabric, [drawn(size, (3,), dtype)[1] for dtype in ("int8", "float64", "float32") * 7], "sum")

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -148,6 +149,16 @@ def test_cancelling_reaches_every_running_device(state):
     for number, device in enumerate(LOCAL):
         state.handle(events.DeviceStarted(device, 0, f"handle {number}"))
     assert state.handle(events.CancelAsked("a", 9)) == [events.CancelWork(f"handle {n}", "a", 9) for n in range(2)]
+
+
+def test_a_failed_call_on_a_parallel_device_is_called_off_once(state):
+    for handle, device in enumerate(LOCAL):
+        state.handle(events.DeviceStarted(device, 0, handle))
+    first, second = (replace(failure(id), call=7) for id in (8, 9))
+    *commands, _ = state.handle(events.OpsFailed((failure(3), first)))
+    assert commands == [events.CallOff(0, first), events.CallOff(1, first)]
+    assert state.handle(events.OpsFailed((second,))) == [events.Answer({3, 8, 9})]
+    assert len(state.handle(events.OpsFailed((replace(first, client="b"),)))) == 3
 
 
 def test_a_dead_device_is_replaced_once_however_often_its_death_is_reported(state):

@@ -84,6 +84,11 @@ def _kept_to(before: Tensor, after: Tensor) -> Tensor:
     return after if str(known) == str(before._spec) else conformed(after, before._spec, before, ())
 
 
+def _beside_parallel(results: Sequence[Tensor]) -> dict[str, str]:
+    """The attribute that places a `cond` or loop on the parallel device of its results, if they have one."""
+    return next(({"device": x.device} for x in results if type(x._value.kind.lane) is Group), {})
+
+
 def _extend(flow: Dataflow, trace: Trace, variables: Sequence[Variable], assigned: dict[int, Any]) -> Dataflow:
     """Adds the variables' last values to a section's outputs."""
     refs = [assigned[id(v)] if id(v) in assigned else trace.ref(trace.first_value(v)) for v in variables]
@@ -97,6 +102,7 @@ def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], An
         return if_true() if _holds(pred) else if_false()
     trace = Trace("a branch of cond", outer.context, nested=True)
     sections = []
+    placement: dict[str, str] = {}
     variables: dict[int, Variable] = {}
     for branch in (if_true, if_false):
         with trace.recording():
@@ -104,6 +110,7 @@ def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], An
             results = results or [filling.full((), True)]  # an op needs an output
             assigned = {key: trace.ref(value) for key, (_, value) in trace.assigned.items()}
             sections.append((trace.dataflow(results), assigned, [x._spec for x in results], structure))
+            placement |= _beside_parallel([*results, *(variable for variable, _ in trace.assigned.values())])
             variables |= {key: variable for key, (variable, _) in trace.assigned.items()}
     (*_, specs_a, structure), (*_, specs_b, other) = sections
     if structure != other:
@@ -115,7 +122,8 @@ def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], An
     trace.seal(*flows)
     true_flow, false_flow = map(passes.optimized, flows)
     specs += [variable._spec for variable in changed]
-    outputs = apply(COND_OP, pred, *trace.supplied(), if_true=true_flow, if_false=false_flow, specs=tuple(specs))
+    graphs = {"if_true": true_flow, "if_false": false_flow}
+    outputs = apply(COND_OP, pred, *trace.supplied(), **graphs, **placement, specs=tuple(specs))
     assign_together(changed, outputs[len(outputs) - len(changed) :])
     return structure.unflatten(outputs[: structure.num_leaves])
 
@@ -150,6 +158,7 @@ def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], st
         results = [_kept_to(before, after) for before, after in zip(parameters, results, strict=False)]
         changed = [variable for variable, _ in trace.assigned.values()]
         assigned = {key: trace.ref(value) for key, (_, value) in trace.assigned.items()}
+        placement = _beside_parallel([*results, *changed])
         step = _extend(trace.dataflow(results or parameters), trace, changed, assigned)
     # Variables that the body assigns are state too, so their inputs come right after the parameters.
     carried = {id(v): (trace.first_value(v), trace.slots[id(v)])[1] for v in changed}
@@ -159,6 +168,8 @@ def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], st
     counters = tuple(end - 1 for end, slot in zip(ends, trace.slots.values(), strict=True) if len(slot.values) == 2)
     specs = tuple(x._spec for x in (*start, *changed))
     graphs = {"test": passes.optimized(test), "body": passes.optimized(step)}
-    outputs = apply(WHILE_OP, *start, *trace.supplied(), **graphs, count=len(specs), counters=counters, specs=specs)
+    outputs = apply(
+        WHILE_OP, *start, *trace.supplied(), **graphs, **placement, count=len(specs), counters=counters, specs=specs
+    )
     assign_together(changed, outputs[len(start) :])
     return structure.unflatten(outputs[: structure.num_leaves])

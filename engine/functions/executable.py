@@ -56,6 +56,7 @@ class Executable:
         flow = self.placement.flow
         values: dict[int, Any] = self.placement.constants | dict(zip(flow.inputs, inputs, strict=True))
         token: Any = True
+        number = next(self.placement.context._runtime.sender.ids)  # by which a component's failure calls off the rest
         for stage, op in zip(self.stages, self._ops, strict=True):
             if isinstance(stage, Node):
                 operands = [values[x] if type(x) is Ref else x for x in stage.operands]
@@ -71,7 +72,10 @@ class Executable:
                 if self._ordered:
                     elsewhere = isinstance(token, Tensor) and token._value.kind.lane is not stage.beside.lane
                     operands.append(effects.token_on(stage.beside.lane, token) if elsewhere else token)
-                outputs = apply(op, *operands, device=Beside(stage.beside))
+                if len(stage.beside.lane.members) > 1:
+                    outputs = apply(op, *operands, number, joint=True, device=Beside(stage.beside))
+                else:
+                    outputs = apply(op, *operands, device=Beside(stage.beside))
                 token = outputs.pop() if self._ordered else outputs[0]
             values.update(zip(stage.outputs, outputs, strict=True))
         if wait and self._has_effects and isinstance(token, Tensor):
@@ -86,7 +90,7 @@ def _call_op(program: Program) -> Op:
     outputs = [specs[id] for id in program.outputs]
     packed = library.pack(Loaded(program), f"the function {program.name}")
 
-    def rule(*inputs: Spec) -> list[Spec]:
+    def rule(*inputs: Spec, **attrs: Any) -> list[Spec]:
         return outputs
 
     kernels = {"CPU": packed, "GPU": packed}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from eagre.devices.dtypes import uint64
 from eagre.devices.failures import Site
-from eagre.devices.names import LOCAL_CPU
+from eagre.devices.names import LOCAL_CPU, DeviceName
 from eagre.devices.specs import Spec
 from eagre.engine.context import Context
 from eagre.engine.dispatch import apply
@@ -174,15 +174,14 @@ class Trace:
         return Ref(self.slots[value].values[0].id)
 
     def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
-        inner, outer, site = current_scope.get().device, self._outer.device, current_site()
-        device = inner.within(outer) if inner and outer else inner or outer
+        inner, site = current_scope.get().device, current_site()
         if op.host_data and self._nested:
-            with entered(device, False, self._outer.interpreter):
+            with entered(_within(inner, self._outer.device), False, self._outer.interpreter):
                 return apply(op, *operands, **attrs)
         refs = tuple(self.ref(x._value) if isinstance(x, Tensor) else x for x in operands)
         kinds = [x._value.kind if isinstance(x, Tensor) else type(x) for x in operands]
         # Placed as this first call would be, for `.device`; each later call is placed anew.
-        plan = make_plan(self.context._runtime, op, kinds, attrs, Scope(device), site)
+        plan = make_plan(self.context._runtime, op, kinds, attrs, Scope(_within(inner, self._scope_around())), site)
         if isinstance(beside := attrs.get("device"), Beside) and beside.kind in kinds:
             attrs = attrs | {"device": BesideOperand(kinds.index(beside.kind))}
         outputs = [Traced(self, kind, site) for kind in plan.kinds]
@@ -191,6 +190,11 @@ class Trace:
         self.nodes.append(Node(op, attrs, refs, outputs[0].id, plan.step.outputs, inner, site, effect))
         tensors = [Tensor._around(value) for value in outputs]
         return tensors if op.count else tensors[0]
+
+    def _scope_around(self) -> DeviceName | None:
+        """The device scopes around this trace, and around those that it is inside."""
+        outer = self._outer.interpreter.trace if self._outer.interpreter else None
+        return _within(self._outer.device, outer._scope_around() if outer else None)
 
     def _input(self, like: Kind | Spec) -> Traced:
         kind = like if isinstance(like, Kind) else host_kind(self.context, like)
@@ -201,6 +205,10 @@ class Trace:
     def _check_context(self, owner: Context) -> None:
         if owner is not self.context:
             raise ValueError(f"{self.name} uses a tensor or variable of another context than that of its call")
+
+
+def _within(inner: DeviceName | None, outer: DeviceName | None) -> DeviceName | None:
+    return inner.within(outer) if inner and outer else inner or outer
 
 
 def host_kind(context: Context, spec: Spec) -> Kind:

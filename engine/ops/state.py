@@ -8,6 +8,7 @@ from eagre.devices.kernels.state import check_assignable
 from eagre.devices.specs import Spec
 from eagre.engine import traps
 from eagre.engine.dispatch import apply
+from eagre.engine.lane import Group
 from eagre.engine.op import Op
 from eagre.engine.planning import Beside
 from eagre.engine.tensor import Tensor
@@ -37,7 +38,8 @@ def conformed(new: Tensor, spec: Spec, old: Any, sources: Sequence[Any]) -> Tens
     if spec.complete and new._spec.complete and new._spec == spec:
         return new
     like = () if spec.complete else (old,)
-    result = apply(CONFORM, new, *like, spec=spec, device=Beside(new._value.kind))
+    beside = old if like and type(old._value.kind.lane) is Group else new
+    result = apply(CONFORM, new, *like, spec=spec, device=Beside(beside._value.kind))
     for source in sources:
         dtype = source._spec.dtype if isinstance(source, Tensor) else getattr(source, "dtype", None)
         traps.warn_if_narrowed(dtype, spec.dtype)
