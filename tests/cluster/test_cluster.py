@@ -78,6 +78,24 @@ def test_values_and_failures_move_between_nodes(size):
     assert caught.value.device == f"{TASK}1/device:CPU:0"
 
 
+@pytest.mark.parametrize("size", [0, 7, 300_001])
+def test_collectives_work_across_nodes(size):
+    pd = eg.ParallelDevice(["/job:worker/task:0", "/job:worker/task:1"])
+    assert pd.components == (f"{TASK}0/device:CPU:0", f"{TASK}1/device:CPU:0")
+    data = np.random.default_rng(0).normal(size=(2, size))
+    x, collective = pd.pack(data), eg.collective
+    cases = [
+        (collective.all_reduce(x), [data.sum(0)] * 2),
+        (collective.all_gather(pd.shard(data[0])), [data[0]] * 2),
+        (collective.reduce_scatter(x), np.array_split(data.sum(0), 2)),
+        (collective.broadcast(x, 1), [data[1]] * 2),
+        (collective.permute(x, [(0, 1)]), [np.zeros(size), data[0]]),
+    ]
+    for result, expected in cases:
+        for actual, wanted in zip(eg.get(pd.unpack(result)), expected, strict=True):
+            np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
 @pytest.mark.parametrize("name", [f"{TASK}0/device:GPU:42", f"{TASK}9", "/job:trainer"])
 def test_an_unknown_remote_device_is_an_error_even_under_soft_placement(name):
     with eg.device(name), pytest.raises(eg.errors.InvalidArgumentError, match="unknown device"):
