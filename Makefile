@@ -3,18 +3,31 @@ CUDA ?= cuda12
 COMMA := ,
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu bench bench-gpu
+# Every device is a new process that imports Ray, NumPy and eagre, so their bytecode must be kept.
+# Then pip need not compile the rest, which is most of what it installs.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --quiet --no-compile --editable
+
+.PHONY: demo test test-main test-cluster lint test-gpu bench bench-gpu
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/kmeans.py $(DATA)
 
 test: .venv/tests.installed
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-main test-cluster lint
+
+# Whole files go to a worker, as their tests share fixtures.
+test-main: .venv/tests.installed
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --durations=10
+
+test-cluster: .venv/tests.installed
+	$(BIN)/pytest tests/cluster
+
+lint: .venv/tests.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p eagre
+	$(BIN)/mypy -p eagre -m pytest_eagre
 	$(BIN)/lint-imports
-	$(BIN)/pytest
-	$(BIN)/pytest tests/cluster
 
 test-gpu: .venv/tests.installed
 	$(BIN)/pytest -m gpu --real-gpu
@@ -29,10 +42,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(INSTALL) '.[$*]'
 	touch $@
 
 # CuPy imports without a GPU, which lets the tests check every name that the kernels use.
 .venv/tests.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[test$(if $(filter Linux,$(shell uname)),$(COMMA)$(CUDA))]'
+	$(INSTALL) '.[test$(if $(filter Linux,$(shell uname)),$(COMMA)$(CUDA))]'
 	touch $@

@@ -1,18 +1,24 @@
 """The package as users install it, used away from the checkout."""
 
+import os
 import shutil
 import subprocess
+import venv
+from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, run_python, run_script
+from helpers import ROOT, run_python
+from packaging.requirements import Requirement
 
 FOLDERS = ("actors", "devices", "engine")
 
 WHEREABOUTS = """
-    import sys
-    import eagre as eg
+import sys
+import engine
 
-    print(*(module.__file__ for name, module in sys.modules.items() if name.partition(".")[0] == "eagre"), sep="\\n")
+print(engine.OWNER)
+print(*(module.__file__ for name, module in sys.modules.items() if name.partition(".")[0] == "eagre"), sep="\\n")
 """
 
 
@@ -39,41 +45,56 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def installed(repository, tmp_path_factory):
-    wheels, target = tmp_path_factory.mktemp("wheels"), tmp_path_factory.mktemp("installed")
-    pip("wheel", repository, "--wheel-dir", wheels)
-    pip("install", *wheels.glob("eagre-*.whl"), "--target", target)
-    return target
+@pytest.fixture(scope="module", params=["wheel", "git URL"])
+def environment(request, repository, tmp_path_factory):
+    """A new virtual environment with eagre and the dependencies that it declares, which are linked in from ours."""
+    folder = tmp_path_factory.mktemp("environment")
+    source = f"git+{repository.as_uri()}"
+    if request.param == "wheel":
+        wheels = tmp_path_factory.mktemp("wheels")
+        pip("wheel", repository, "--wheel-dir", wheels)
+        (source,) = wheels.glob("eagre-*.whl")
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    pip("install", source, "--target", packages)
+    installed = files_in(packages)
+    (eagre,) = metadata.distributions(path=[str(packages)])
+    for dependency in dependencies_of(eagre, {}).values():
+        for name in {file.parts[0] for file in dependency.files} - {"..", "__pycache__"}:
+            if not (packages / name).exists():
+                (packages / name).symlink_to(dependency.locate_file(name))
+    return SimpleNamespace(python=folder / "bin" / "python", packages=packages, installed=installed, eagre=eagre)
 
 
-def test_the_wheel_holds_every_source_file_inside_one_package(installed):
-    assert {path.parts[0] for path in files_in(installed) if ".dist-info" not in str(path)} == {
-        "eagre",
-        "pytest_eagre.py",
-    }
+def dependencies_of(distribution, found):
+    for requirement in map(Requirement, distribution.requires or ()):
+        if requirement.name not in found and (not requirement.marker or requirement.marker.evaluate({"extra": ""})):
+            found[requirement.name] = metadata.distribution(requirement.name)
+            dependencies_of(found[requirement.name], found)
+    return found
+
+
+def test_every_source_file_is_installed_inside_one_package_beside_the_plugin(environment):
+    tops = {path.parts[0] for path in environment.installed if ".dist-info" not in str(path)}
+    assert tops == {"eagre", "pytest_eagre.py"}
     for folder in FOLDERS:
-        assert files_in(installed / "eagre" / folder) == files_in(ROOT / folder)
-    assert (installed / "eagre" / "py.typed").exists()
+        assert files_in(environment.packages / "eagre" / folder) == files_in(ROOT / folder)
+    assert (environment.packages / "eagre" / "py.typed").exists()
+    assert [(point.group, point.value) for point in environment.eagre.entry_points] == [("pytest11", "pytest_eagre")]
 
 
-def test_the_installed_wheel_computes_beside_a_users_own_engine_module(installed, tmp_path):
-    (tmp_path / "engine.py").write_text("FACTOR = 7\n")
-    program = f"""{WHEREABOUTS}
-    import engine
-
-    assert float(eg.sum(eg.ones(3) * engine.FACTOR)) == 21
-    """
-    modules = run_script(tmp_path, program, PYTHONPATH=str(installed)).stdout.splitlines()
-    assert {module.startswith(str(installed)) for module in modules} == {True}
-
-
-def test_a_git_url_installs_the_same_files(repository, installed, tmp_path):
-    target = tmp_path / "installed"
-    pip("install", f"git+{repository.as_uri()}", "--target", target, "--no-compile")
-    assert files_in(target / "eagre") == files_in(installed / "eagre")
-    modules = run_script(tmp_path, WHEREABOUTS, PYTHONPATH=str(target)).stdout.splitlines()
-    assert {module.startswith(str(target)) for module in modules} == {True}
+def test_the_readmes_first_example_runs_beside_a_users_own_engine_module(environment, tmp_path):
+    for name in FOLDERS:
+        (tmp_path / f"{name}.py").write_text("OWNER = 'the user'\n")
+    example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    (tmp_path / "program.py").write_text(example + WHEREABOUTS)
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PYTHON"))}
+    command = [environment.python, "program.py"]
+    result = subprocess.run(command, cwd=tmp_path, env=clean, capture_output=True, text=True, timeout=110)
+    assert (result.returncode, result.stderr) == (0, "")
+    mean, owner, *modules = result.stdout.splitlines()
+    assert (mean, owner) == ("1.0", "the user")
+    assert {module.startswith(str(environment.packages)) for module in modules} == {True}
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
