@@ -11,7 +11,9 @@ from eagre.devices.hardware import Hardware
 from eagre.devices.imports import Renewal, Source
 from eagre.devices.instructions import Batch, Request
 from eagre.devices.network import Network
+from eagre.devices.recording import Recording
 from eagre.devices.replay import Replay
+from eagre.devices.search import Errand
 from eagre.devices.snapshots import Snapshot
 from eagre.devices.stream import Stream
 from eagre.devices.trail import Trail
@@ -43,6 +45,15 @@ class Service:
 
     def replay(self, client: str, replay: Replay, sources: dict[int, Source]) -> Any:
         return self._stream(client).replay(replay, sources)
+
+    def record(self, client: str, on: bool) -> Recording | None:
+        return self._stream(client).record(on)
+
+    def search(self, client: str, errand: Errand) -> Any:
+        return pack(self._stream(client).search(errand), Request("search"))
+
+    def end_search(self, client: str, ticket: int) -> None:
+        self._stream(client).searches.pop(ticket, None)
 
     def share_cores(self, share: int) -> None:
         from threadpoolctl import threadpool_limits  # here, as importing it changes the environment

@@ -5,12 +5,16 @@ from functools import partial
 from typing import Any
 
 from eagre.devices import snapshots, variants
+from eagre.devices.errors import UnavailableError
 from eagre.devices.executor import Executor
 from eagre.devices.failures import Failure
+from eagre.devices.holdings import holdings
 from eagre.devices.imports import Imports, Source
 from eagre.devices.instructions import Batch, Request
 from eagre.devices.network import Network
+from eagre.devices.recording import Recorder, Recording
 from eagre.devices.replay import Replay, amended
+from eagre.devices.search import Errand, Search
 from eagre.devices.snapshots import Known, Snapshot
 from eagre.devices.specs import Spec, spec_of
 from eagre.devices.trail import Trail
@@ -22,6 +26,7 @@ class Stream:
         self.executor, self.imports = executor, Imports(network)
         self._network, self._trail = network, trail
         executor.running = trail.running
+        self.searches: dict[int, Search] = {}  # by ticket
         self._claims = threading.Lock()
         self._reached = -1  # the last batch whose request was taken up in order
         self._overtaken: set[int] = set()  # later batches whose requests are answered already
@@ -74,6 +79,20 @@ class Stream:
         answer = self._answer(batch.request) if replay.exports and batch.request else None
         self._report()
         return answer
+
+    def record(self, on: bool) -> Recording | None:
+        """Begins or ends a profile. Returns what was recorded until now."""
+        executor, ended = self.executor, self.executor.recorder
+        executor.recorder = Recorder(executor.hardware) if on else None
+        executor.transfers.listener = executor.recorder.note_transfer if executor.recorder else None
+        return ended.finish() if ended else None
+
+    def search(self, errand: Errand) -> Any:
+        if errand.groundwork is not None:
+            self.searches[errand.ticket] = Search(self.executor, self._network, errand.groundwork)
+        if errand.ticket not in self.searches:
+            return UnavailableError(f"{errand.device} died during the search; try it again")
+        return self.searches[errand.ticket].run(errand)
 
     def cancel(self, below: int) -> None:
         """From another thread."""
@@ -155,6 +174,10 @@ class Stream:
 
     def memory_stats(self) -> dict[str, int]:
         return self.executor.store.memory.stats()
+
+    def holdings(self) -> tuple[list[tuple[int, int]], int]:
+        """The bytes that each of this client's values takes, and that those of all clients do."""
+        return holdings(self.executor.store), self.executor.store.memory.current
 
     def reset_memory_stats(self) -> None:
         self.executor.store.memory.reset_peak()

@@ -1,5 +1,6 @@
 """Brings arrays into and out of a device's memory, and counts what moves."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ class Transfers:
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
         self.totals = {direction: {"count": 0, "bytes": 0} for direction in DIRECTIONS}
+        self.listener: Callable[[str, int], None] | None = None
 
     def uncounted(self) -> "Transfers":
         """For copies that the program did not ask for."""
@@ -30,6 +32,8 @@ class Transfers:
         total = self.totals[direction]
         total["count"] += 1
         total["bytes"] += nbytes
+        if self.listener is not None:
+            self.listener(direction, nbytes)
 
     def inward(self, data: Any, direction: str, *, on_host: bool = False) -> Any:
         """A value from the form in which it travelled, or from whatever a user's task returned."""

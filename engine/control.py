@@ -3,12 +3,14 @@
 from eagre.actors import scheduler_state as events
 from eagre.devices.instructions import Request
 from eagre.engine.context import context
+from eagre.engine.debugging.waits import waits
 from eagre.engine.lane import Cancellation
 from eagre.engine.promise import Deadline
 from eagre.engine.requests import settle
 from eagre.engine.sender import Sender
 
 
+@waits("async_wait")
 def async_wait(timeout: float | None = None) -> None:
     """Waits for all pending ops, and raises the earliest failure that nobody has read."""
     deadline, runtime = Deadline(timeout), context()._started

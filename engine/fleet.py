@@ -18,6 +18,7 @@ class Fleet:
         self._sender, self._scheduler, self._memory_limit = sender, scheduler, memory_limit
         self.layout = Layout(0, 0, 0, 0)
         self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
+        self.recording = False  # a profile is open
         self._ever_listed: dict[str, DeviceInfo] = {}
         self._moved: dict[str, DeviceInfo] = {}  # from lost nodes
 
@@ -43,6 +44,8 @@ class Fleet:
         handle = self._sender.cluster.start_device(options)
         self._scheduler.tell(events.DeviceStarted(lane.device, lane.epoch, handle))
         lane.started = True
+        if self.recording:
+            self._sender.cluster.call(lane.device, "record", self._sender.client, True)
 
     def relocate(self, lane: Lane) -> bool:
         """Finds a device whose node is gone another that has room for its values, and says whether there is one."""

@@ -12,6 +12,7 @@ from eagre.devices.errors import InvalidArgumentError
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import Request
 from eagre.devices.specs import Spec, merged
+from eagre.engine.debugging.waits import waits
 from eagre.engine.lane import Group, Lane
 from eagre.engine.parallel.placing import described
 from eagre.engine.promise import FOREVER, Deadline
@@ -22,6 +23,7 @@ from eagre.engine.value import Value
 _BYTES_PER_THREAD = 8 * 1024 * 1024
 
 
+@waits("read")
 def fetch(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Any]:
     """The values as NumPy arrays, which may be read-only views of the object store."""
     for value in values:
@@ -31,6 +33,7 @@ def fetch(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Any]:
     return [variants.from_wire(data) for data in _ask("fetch", values, deadline)]
 
 
+@waits("read")
 def fetch_components(value: Value, deadline: Deadline = FOREVER) -> list[Any]:
     """A parallel value as an array for each component."""
     return [variants.from_wire(data) for data in _ask_members("fetch", [value], deadline)[0]]
@@ -50,6 +53,7 @@ def _unreadable(value: Value) -> TypeError:
     )
 
 
+@waits("wait")
 def resolve_specs(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Spec]:
     """Waits for the values, and replaces what was predicted of them by what is true."""
     specs = _ask("describe", values, deadline)

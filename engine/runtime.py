@@ -57,6 +57,7 @@ class Runtime:
         self.supervisor = Supervisor(sender, self.scheduler, self.fleet, self._note_change, recovery=options.recovery)
         sender.start(self.supervisor)
         failures.witnesses[self.client] = self._note_read
+        failures.accountants[self.client] = self._describe_holdings
 
     @property
     def devices(self) -> dict[str, DeviceInfo]:
@@ -119,6 +120,7 @@ class Runtime:
     def close(self, reason: str) -> None:
         self.sender.close(reason)
         failures.witnesses.pop(self.client, None)
+        failures.accountants.pop(self.client, None)
         self.plans = {}
 
     def abandon(self, reason: str) -> None:
@@ -131,6 +133,11 @@ class Runtime:
     def _note_read(self, failure: Failure) -> None:
         self.distrust_copies()
         self.sender.post(lambda: self.scheduler.tell(events.FailureRead(failure.client, failure.id)))
+
+    def _describe_holdings(self, failure: Failure) -> str:
+        from eagre.engine.debugging.memory import describe_holdings  # it imports this module
+
+        return describe_holdings(self.sender, failure)
 
     def _note_change(self) -> None:
         self.distrust_copies()

@@ -94,7 +94,7 @@ class Finder:
     """Looks up single records, opening only the segments that may have them."""
 
     def __init__(self, sender: "Sender", segments: Sequence[Segment]) -> None:
-        self._live = sender.live
+        self._live, self._checkpoint = sender.live, sender.history.checkpoint
         self._segments: dict[Lane, list[Segment]] = {}
         for segment in segments:
             self._segments.setdefault(segment.lane, []).append(segment)
@@ -116,7 +116,8 @@ class Finder:
         mark = key.encode()
         mentions = (segment for segment in self._segments.get(lane, []) if mark in segment.payload)
         sent = (Batch.decode(segment.payload).definitions or {} for segment in itertools.islice(mentions, 1))
-        return lane.kernels.get(key) or next(sent, {}).get(key)
+        saved = self._checkpoint[lane].kernels if lane in self._checkpoint else None
+        return lane.kernels.get(key) or (saved or {}).get(key) or next(sent, {}).get(key)
 
     def program(self, lane: Lane, step: Step) -> Program | None:
         """What a step calls, if it calls a traced function."""

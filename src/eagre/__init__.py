@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from numpy import newaxis
 
-from eagre import collective, errors, fft, linalg, nn, random, testing
+from eagre import collective, debug, errors, fft, linalg, nn, random, testing
 from eagre.devices import dtypes as _dtypes
 from eagre.devices.dtypes import bool_ as bool
 from eagre.devices.dtypes import (
@@ -29,6 +29,7 @@ from eagre.devices.variants import register_variant
 from eagre.engine.context import Context, context, init, shutdown
 from eagre.engine.control import async_clear_error, async_wait, cancel
 from eagre.engine.custom_ops import custom_op
+from eagre.engine.debugging.profiling import profile
 from eagre.engine.files import load, parse_tensor, save, serialize_tensor
 from eagre.engine.functions.by_hand import Graph, placeholder
 from eagre.engine.functions.control_flow import cond, while_loop
@@ -272,6 +273,7 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "custom_op",
+    "debug",
     "device",
     "diff",
     "divide",
@@ -364,6 +366,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "profile",
     "random",
     "real",
     "reciprocal",
