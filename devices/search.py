@@ -225,7 +225,7 @@ class Search:
             key = str(step.custom)
             if key not in self._programs:
                 self._programs[key] = library.unpack(self._definitions[key]).program
-            return self._call(self._programs[key], operands)
+            return self._call(self._programs[key], operands[: len(self._programs[key].inputs)])
         if step.op == COND:
             predicate, *inputs = operands
             branch = attrs["if_true" if _decided(predicate, inputs) else "if_false"]

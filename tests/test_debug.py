@@ -1,5 +1,6 @@
 """The search for the first NaN, and memory by source line."""
 
+import gc
 import inspect
 from collections import Counter
 from xml.etree import ElementTree
@@ -219,6 +220,7 @@ def test_it_takes_only_a_tensor():
 
 
 def test_memory_is_credited_to_lines_and_adds_up(ctx):
+    gc.collect()
     first = line()
     large = eg.ones((1000, 100))
     small = [eg.zeros(100) + 1 for _ in range(7)]
@@ -233,7 +235,8 @@ def test_memory_is_credited_to_lines_and_adds_up(ctx):
     assert memory_by_line("CPU:1").total == bytes_held(ctx, "CPU:1") >= parallel._spec.nbytes
     del large
     report = memory_by_line("CPU:0")
-    assert (report[0].lineno - first, report.total, len(shared)) == (3, bytes_held(ctx), 2)
+    heir = next(row for row in report if row.filename == __file__)
+    assert (heir.lineno - first, heir.nbytes, report.total) == (3, shared[1].nbytes, bytes_held(ctx))
     page = ElementTree.fromstring(report._repr_html_().replace("&ensp;", " "))
     assert "# <b>" in "".join(page.itertext())
     with pytest.raises(ValueError, match="No matching devices"):

@@ -64,10 +64,11 @@ def first_nonfinite(tensor: Tensor, *, nan_only: bool = False) -> Nonfinite | No
         raise TypeError(f"first_nonfinite takes a tensor, not {type(tensor).__name__}")
     value = tensor._value
     runtime, members = value.runtime, value.kind.lane.members
-    for answer in request_all(runtime, [(lane, Request("describe", (value.id,))) for lane in members]):
-        outcome = answer if type(answer) is Failure else answer[0]
-        if type(outcome) is Failure and outcome.error_type in (CancelledError, UnavailableError):
-            raise outcome.surface()  # its ops never ran to their end
+    answers = request_all(runtime, [(lane, Request("describe", (value.id,))) for lane in members])
+    outcomes = (answer if type(answer) is Failure else answer[0] for answer in answers)
+    cause = min((x for x in outcomes if type(x) is Failure), key=lambda failure: failure.precedence, default=None)
+    if cause is not None and cause.error_type in (CancelledError, UnavailableError):
+        raise cause.surface()  # its ops never ran to their end
     finder = Finder(runtime.sender, logged(runtime.sender))
     clue = _search(value, finder, nan_only)
     if clue is None:
