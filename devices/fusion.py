@@ -23,15 +23,17 @@ _EXACT = frozenset(
     """abs add bitwise_and bitwise_or bitwise_xor divide equal greater greater_equal less less_equal logical_and
     logical_not logical_or multiply negative not_equal sqrt square subtract""".split()  # noqa: SIM905
 )
+_VIEWS = frozenset({"expand_dims", "getitem", "permute_dims"})  # with one input they cost next to nothing
 
 
 class Run:
-    """Consecutive ops of one shape, with the frees among and after them."""
+    """Consecutive ops of one shape, with the frees among and after them, and views of values from outside."""
 
     def __init__(self, store: Store, shape: tuple[int, ...]) -> None:
         self._store, self._shape = store, shape
         self.length = 0  # in entries
         self.ops: dict[int, tuple[Prepared, Record]] = {}  # by output id
+        self._views: dict[int, tuple[Any, int]] = {}  # by output id, each with the id of what it views
         self._last_readers: dict[int, int] = {}
         self._dead: set[int] = set()  # once the run is over
         self._flat = True
@@ -61,12 +63,14 @@ class Run:
 
     def _extend(self, prepared: Prepared, record: Record) -> bool:
         step = prepared.step
+        if step.op in _VIEWS:
+            return self._take_view(prepared, record)
         if prepared.on_block is None or step.outputs[0].shape != self._shape or len(self.ops) == MAX_OPS:
             return False
         sources, flat = prepared.input_ids(record), True
         for id in sources:
             if id not in self.ops:
-                value = self._store.values.get(id)
+                value = self._views[id][0] if id in self._views else self._store.values.get(id)
                 if type(value) is not np.ndarray or self._store.is_on_host(id):
                     return False
                 flat &= value.size == 1 or (value.shape == self._shape and value.flags.c_contiguous)
@@ -78,18 +82,33 @@ class Run:
             self._last_readers[id] = record[OUTPUT]
         return True
 
+    def _take_view(self, prepared: Prepared, record: Record) -> bool:
+        """A stencil slices its operands between its ops, and that must not end the run."""
+        base = self._store.values.get(record[OPERANDS])
+        if not prepared.is_plain or prepared.positions != [OPERANDS] or type(base) is not np.ndarray:
+            return False
+        try:
+            self._views[record[OUTPUT]] = prepared.call(base, *record[OPERANDS + 1 :]), record[OPERANDS]
+        except Exception:
+            return False
+        return True
+
     def plan(self, dying: Iterable[int], workers: Workers) -> Blocks | None:
         """The run in blocks, which can no longer fail; or nothing, if its ops should run one by one."""
         if sum(prepared.nbytes for prepared, _ in self.ops.values()) < MIN_BYTES or len(self.ops) == workers.count == 1:
             return None
         self._dead.update(dying)
-        for id in self._dead - self._last_readers.keys():
+        for id in self._dead - self._last_readers.keys() - {base for _, base in self._views.values()}:
             self._store.free(id)
         try:
+            for id, (view, base) in self._views.items():
+                self._store.put(id, view, [base])
             self._place_outputs()
             blocks = self._blocks()
             blocks.rehearse()
         except Exception:  # one by one, the right op gets the blame, or there turns out to be room
+            for id in self._views:
+                self._store.free(id)
             return None
         return blocks
 

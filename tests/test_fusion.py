@@ -163,3 +163,21 @@ def test_a_run_that_breaks_down_after_overwriting_its_input_fails(monkeypatch):
     device.run([*Loaded(program).entries, 0])
     assert device.store.values[program.outputs[0]].error_type is errors.ResourceExhaustedError
     assert device.memory.current == 0
+
+
+@pytest.mark.parametrize("limit", [None, 3], ids=["fused", "short of memory"])
+def test_the_slices_of_a_stencil_do_not_end_its_run(limit, runs):
+    def stencil(xp, x, wide):
+        left, right = ((None, None, None), (None, -2, None)), ((None, None, None), (2, None, None))
+        return x * 4.0 - xp.getitem(wide, pattern=left) - xp.getitem(wide, pattern=right)
+
+    x, wide = data(0, (700, 400)), data(1, (700, 402))
+    program = trace(stencil, x, wide)
+    device = Device(limit=limit and limit * x.nbytes).put(x, wide.copy())
+    device.run([*Loaded(program).entries, 1])
+    result = device.store.values[program.outputs[0]]
+    if limit:
+        assert (result.error_type, result.op) == (errors.ResourceExhaustedError, "multiply")
+    else:
+        assert_same_bits([result], op_by_op(program, x, wide))
+    assert (runs, device.memory.current) == (([], x.nbytes) if limit else ([3], 2 * x.nbytes))
