@@ -12,6 +12,7 @@ from eagre.devices.programs import Instruction, Program
 from eagre.devices.specs import Spec
 from eagre.engine.context import Context
 from eagre.engine.functions.graph import BesideOperand, Dataflow, Node, Ref, issue
+from eagre.engine.functions.plans import Plans
 from eagre.engine.lane import Lane
 from eagre.engine.ops.filling import FULL
 from eagre.engine.planning import Beside, Plan, make_plan, warn_of_moves
@@ -55,6 +56,7 @@ class Placement:
         self.constants: dict[int, Tensor] = {}
         self.folded: list[tuple[Node, str]] = []  # with their devices
         self.placed: list[Placed] = []
+        self._plans = Plans(context._runtime)
         for node in flow.nodes:
             plan = self._plan(node, node.scope_within(scope))
             if fold and self._is_constant(node, plan):
@@ -111,7 +113,7 @@ class Placement:
         attrs = node.attrs
         if isinstance(device := attrs.get("device"), BesideOperand):
             attrs = attrs | {"device": Beside(kinds[device.position])}
-        plan = make_plan(self.context._runtime, node.op, kinds, attrs, Scope(scope), node.site)
+        plan = self._plans.of(node.op, kinds, attrs, scope, node.site)
         warn_of_moves(plan, kinds)
         return plan
 

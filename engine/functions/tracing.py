@@ -14,8 +14,9 @@ from eagre.devices.specs import Spec
 from eagre.engine.context import Context
 from eagre.engine.dispatch import apply
 from eagre.engine.functions.graph import BesideOperand, Dataflow, Node, Ref
+from eagre.engine.functions.plans import Plans
 from eagre.engine.op import Op
-from eagre.engine.planning import Beside, make_plan
+from eagre.engine.planning import Beside
 from eagre.engine.scope import Scope, current_scope, entered
 from eagre.engine.sites import current_site
 from eagre.engine.tensor import Tensor
@@ -76,6 +77,7 @@ class Trace:
         self._rebound: list[tuple[weakref.ref[Tensor], Value]] = []  # handles on outside values, updated in place
         self._returned: set[Value] = set()
         self._outer = current_scope.get()
+        self._plans = Plans(context._runtime)
         self._nested = nested  # a branch or loop, whose constants belong to the function around it
 
     @property
@@ -181,7 +183,7 @@ class Trace:
         refs = tuple(self.ref(x._value) if isinstance(x, Tensor) else x for x in operands)
         kinds = [x._value.kind if isinstance(x, Tensor) else type(x) for x in operands]
         # Placed as this first call would be, for `.device`; each later call is placed anew.
-        plan = make_plan(self.context._runtime, op, kinds, attrs, Scope(_within(inner, self._scope_around())), site)
+        plan = self._plans.of(op, kinds, attrs, _within(inner, self._scope_around()), site)
         if isinstance(beside := attrs.get("device"), Beside) and beside.kind in kinds:
             attrs = attrs | {"device": BesideOperand(kinds.index(beside.kind))}
         outputs = [Traced(self, kind, site) for kind in plan.kinds]
