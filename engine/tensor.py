@@ -306,13 +306,13 @@ class Tensor(ArrayMethods):
         return self._update(linear_algebra.MATMUL, other, transpose_a=False, transpose_b=False)
 
     def __getitem__(self, key: Any, /) -> Tensor:
-        pattern, operands = indexing.split_key(key)
+        pattern, operands = indexing.split_key(key, self._spec.shape)
         return apply(indexing.GETITEM, self, *operands, pattern=pattern)
 
     def __setitem__(self, key: Any, value: TensorLike, /) -> None:
         if sys.getrefcount(self) <= traps.TEMPORARY_REFERENCES:
             traps.warn_if_temporary(self, sys._getframe(1))
-        pattern, operands = indexing.split_key(key)
+        pattern, operands = indexing.split_key(key, self._spec.shape)
         if not isinstance(value, Tensor) and type(value) not in WEAK_TYPES:
             with self._value.context.as_default():
                 value = creation.assignable(value, self._spec.dtype)

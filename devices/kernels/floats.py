@@ -1,5 +1,7 @@
 """The float dtypes in which ops compute, shared by their kernels and their rules."""
 
+from functools import cache
+
 from eagre.devices.dtypes import DType, complex64, float32, float64, promote
 from eagre.devices.kernels.registry import Array
 
@@ -18,6 +20,7 @@ def wide(x: Array) -> Array:
     return x.astype(wide_dtype(x.dtype), copy=False)
 
 
+@cache
 def working_dtype(*dtypes: DType) -> DType:
     """The common inexact dtype, in at least single precision: LAPACK and the FFTs have no less."""
     return promote(tuple(wide_dtype(inexact_dtype(dtype)) for dtype in dtypes))
@@ -29,4 +32,4 @@ def complex_dtype(dtype: DType) -> DType:
 
 def working(x: Array, *others: Array) -> Array:
     """`x` in the working dtype of all these arrays."""
-    return x.astype(working_dtype(x.dtype, *(other.dtype for other in others)), copy=False)
+    return x.astype(working_dtype(x.dtype, *[other.dtype for other in others]), copy=False)

@@ -53,8 +53,8 @@ def _checked_indices(x: Array, pattern: tuple[Any, ...], operands: tuple[Any, ..
     return checked
 
 
-def _slice_bound(bound: Array) -> int:
-    if bound.ndim or bound.dtype.kind not in "iu":
+def _slice_bound(bound: Any) -> int:
+    if _is_array(bound) and (bound.ndim or bound.dtype.kind not in "iu"):
         raise TypeError("a slice's bound must be an integer scalar")
     return int(bound)
 

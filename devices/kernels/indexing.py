@@ -1,7 +1,8 @@
 """Kernels that read and write parts of an array.
 
 An index travels as a pattern and operands. A pattern holds `None`, `...`, `OPERAND`, and slices as
-triples whose parts may be `OPERAND` too; each `OPERAND` stands for the next operand.
+triples whose parts may be `OPERAND` too; each `OPERAND` stands for the next operand. A fourth
+part is the slice's length, if that is known although its bounds are operands.
 """
 
 from collections.abc import Sequence
@@ -14,15 +15,14 @@ OPERAND = "operand"
 
 
 def _key(pattern: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Any, ...]:
-    supply = iter(operands)
-    return tuple(
-        slice(*(next(supply).__index__() if part == OPERAND else part for part in item))
-        if isinstance(item, tuple)
-        else next(supply)
-        if item == OPERAND
-        else item
-        for item in pattern
-    )
+    supply, key = iter(operands), []
+    for item in pattern:
+        if type(item) is tuple:
+            item = slice(*[next(supply).__index__() if part == OPERAND else part for part in item[:3]])
+        elif item == OPERAND:
+            item = next(supply)
+        key.append(item)
+    return tuple(key)
 
 
 @kernel(WITH_VARIANTS, may_view=True)

@@ -32,7 +32,7 @@ def _peak(xp: Module, x: Array, axis: Any) -> Array:
     if not x.size:
         return x.sum(axis=axis, keepdims=True)
     peak = x.max(axis=axis, keepdims=True)
-    return xp.where(xp.isfinite(peak), peak, xp.zeros_like(peak))
+    return xp.where(xp.isfinite(peak), peak, peak.dtype.type(0))
 
 
 @kernel(REAL)

@@ -25,19 +25,34 @@ from eagre.engine.ops.rules import (
 from eagre.engine.tensor import Tensor, TensorLike
 
 
-def split_key(key: Any) -> tuple[tuple[Any, ...], list[Any]]:
-    """An index as a pattern and operands. Integers are operands, so that `x[i]` has one plan for all `i`."""
+def split_key(key: Any, shape: Shape | None) -> tuple[tuple[Any, ...], list[Any]]:
+    """An index as a pattern and operands, so that `x[i]` and `x[i : i + n]` each have one plan for all `i`."""
     pattern: list[Any] = []
     operands: list[Any] = []
+    sizes = iter(shape or ())  # of the axes that the next items index, for as long as that is plain to see
     for item in key if isinstance(key, tuple) else (key,):
         if type(item) is slice:
-            pattern.append(tuple([_bound(part, operands) for part in (item.start, item.stop, item.step)]))
-        elif item is None or item is ...:
-            pattern.append(item)
-        else:
+            pattern.append(_slice(item, next(sizes, None), operands))
+        elif type(item) is int:
             pattern.append(OPERAND)
-            operands.append(item if type(item) is int or isinstance(item, Tensor) else _host_index(item))
+            operands.append(item)
+            next(sizes, None)
+        elif item is None:
+            pattern.append(None)
+        else:
+            sizes = iter(())
+            pattern.append(... if item is ... else OPERAND)
+            if item is not ...:
+                operands.append(item if isinstance(item, Tensor) else _host_index(item))
     return tuple(pattern), operands
+
+
+def _slice(item: slice, size: int | None, operands: list[Any]) -> tuple[Any, ...]:
+    start, stop, step = item.start, item.stop, item.step
+    if type(start) is int is type(stop) and step is None and size is not None and 0 <= start <= stop <= size:
+        operands += start, stop
+        return OPERAND, OPERAND, None, stop - start
+    return _bound(start, operands), _bound(stop, operands), _bound(step, operands)
 
 
 def _bound(part: Any, operands: list[Any]) -> Any:
@@ -78,7 +93,7 @@ def _items(pattern: tuple[Any, ...], operands: Sequence[Spec], rank: int) -> lis
     for item in pattern:
         if isinstance(item, tuple):
             late = [next(supply) for part in item if part == OPERAND]
-            items.append(OPERAND if late else slice(*item))
+            items.append(slice(item[3]) if len(item) > 3 else OPERAND if late else slice(*item))
         else:
             items.append(next(supply) if item == OPERAND else item)
     used = sum(
