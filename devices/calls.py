@@ -14,6 +14,7 @@ from eagre.devices.transfers import HOST_TO_DEVICE
 
 if TYPE_CHECKING:
     from eagre.devices.executor import Executor
+    from eagre.devices.schedule import Schedule
 
 
 class FailedInside(Exception):
@@ -53,11 +54,14 @@ class Loaded:
         self.program = program
         self.dying = program.last_uses()
         self.runs = 0
+        self.schedule: Schedule | None = None
         self.shortcut: Callable[[Sequence[Any]], list[Array]] | None = None
         self.has_custom_ops = any(runs_custom_ops(instruction.step) for instruction in program.instructions)
         self.entries: list[Entry] = []
+        steps = {id(step): step for step, _, _ in program.instructions}  # the rounds of a traced loop share theirs
+        codes = {key: step.encode() for key, step in steps.items()}
         for step, output, operands in program.instructions:
-            self.entries += [(0, step.encode(), output, *operands), *self.dying.get(output, ())]
+            self.entries += [(0, codes[id(step)], output, *operands), *self.dying.get(output, ())]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Loaded, (self.program,)
@@ -93,6 +97,10 @@ class Runner:
         if self._executor.recorder is not None:  # a shortcut would hide the ops from it
             return self._run(loaded, inputs)
         loaded.runs += 1
+        if loaded.runs == 1:
+            loaded.schedule = self._executor.schedule(loaded)
+        if loaded.schedule and (outputs := loaded.schedule.run(inputs, self.is_cancelled)) is not None:
+            return outputs
         if loaded.runs == 2:  # preparing one pays only for a program that runs again
             loaded.shortcut = self._executor.hardware.shortcut(loaded.program, partial(self._run, loaded), inputs)
         return loaded.shortcut(inputs) if loaded.shortcut else self._run(loaded, inputs)

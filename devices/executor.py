@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from eagre.devices import collectives, errors, variants
-from eagre.devices.calls import CalledOff, FailedInside, JointCalls, Runner
+from eagre.devices.calls import CalledOff, FailedInside, JointCalls, Loaded, Runner
 from eagre.devices.failures import Diagnosis, Failure, diagnose
 from eagre.devices.fusion import Run
 from eagre.devices.hardware import Hardware
@@ -19,6 +19,7 @@ from eagre.devices.liveness import last_uses
 from eagre.devices.memory import LARGE
 from eagre.devices.prepared import Prepared, PreparedSteps
 from eagre.devices.recording import Recorder
+from eagre.devices.schedule import Schedule
 from eagre.devices.specs import Spec, spec_of
 from eagre.devices.store import Store
 from eagre.devices.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Transfers
@@ -86,6 +87,10 @@ class Executor:
         """Runs up to the first failure. A program's last uses are known beforehand, and it receives nothing."""
         self._dying, self._call_is_cancelled = dying, is_cancelled
         self._run_entries(entries, _receive_nothing)
+
+    def schedule(self, loaded: Loaded) -> Schedule | None:
+        ops = [self._prepared[entry[STEP]] for entry in loaded.entries if not isinstance(entry, int)]
+        return Schedule.of(loaded.program, ops, self.store.memory)
 
     def _run_entries(self, entries: Sequence[Entry], receive: Receive) -> None:
         self._entries = entries

@@ -47,7 +47,8 @@ class Prepared:
             self.kernel.writes_out and self.nbytes >= LARGE and not (step.on_host or step.outputs[0].dtype.hasobject)
         )
         self.quick = self._bind_quick()
-        self.is_ordinary = not hardware.has_own_memory and self._is_ordinary()
+        self.is_plain = not hardware.has_own_memory and self._is_plain()
+        self.is_ordinary = self.is_plain and self.nbytes < LARGE
         self.on_block = self._bind_on_block()
 
     def input_ids(self, record: Record) -> list[int]:
@@ -60,13 +61,12 @@ class Prepared:
             return partial(self.kernel.run, self.xp, **step.attrs)
         return self.kernel.bind(self.xp, tuple(spec.dtype for spec in step.inputs), **step.attrs)
 
-    def _is_ordinary(self) -> bool:
-        """Whether it computes one small array of numbers from its operands alone, so that it may be tried twice."""
+    def _is_plain(self) -> bool:
+        """Whether it computes one array of numbers from its operands alone, so that it may be tried twice."""
         step, kernel = self.step, self.kernel
         return (
             len(step.outputs) == 1
             and step.outputs[0].complete
-            and self.nbytes < LARGE
             and not step.outputs[0].dtype.hasobject
             and not (step.refusal or step.late or step.custom or kernel.handles_failures or kernel.runs_programs)
             and step.op not in (RECEIVE, "constant")

@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from eagre.devices.buffers import assign_buffers
 from eagre.devices.calls import Loaded
 from eagre.devices.instructions import Role
 from eagre.devices.programs import Program
-from eagre.engine.functions.buffers import assign_buffers
 from eagre.engine.functions.executable import Executable
 from eagre.engine.functions.graph import Dataflow, Node, Ref
 
@@ -58,7 +58,7 @@ def _traced(flow: Dataflow) -> Computation:
 
 
 def _program(program: Program, name: str, *, gpu: bool = False) -> Computation:
-    sizes, holders = assign_buffers(program)
+    sizes, holders, _ = assign_buffers(program)
     lines = [Line(id, "parameter", [], f"%{id} = parameter -> {spec}") for id, spec in enumerate(program.inputs)]
     for step, id, operands in program.instructions:
         pairs = [(role is Role.VALUE, x) for role, x in zip(step.roles, operands, strict=True)]
