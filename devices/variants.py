@@ -37,7 +37,8 @@ class Encoded(NamedTuple):
         return sum(array.nbytes for item in self.items for array in item.arrays)
 
 
-_codecs: dict[str, Codec] = {}  # by name, the latest last
+_codecs: dict[str, Codec] = {}  # by name
+_by_class: dict[type, Codec] = {}  # a class that was defined again stays, as its objects may still be in tensors
 shipped: dict[str, bytes] = {}  # the definitions that every device needs, the latest last
 _unopened: list[bytes] = []  # on a device, those that it has not needed yet
 
@@ -68,8 +69,7 @@ def define(definition: bytes) -> None:
 
 
 def _add(codec: Codec) -> None:
-    _codecs.pop(codec.name, None)
-    _codecs[codec.name] = codec
+    _codecs[codec.name] = _by_class[codec.cls] = codec
 
 
 def _known() -> dict[str, Codec]:
@@ -79,8 +79,8 @@ def _known() -> dict[str, Codec]:
 
 
 def _find(obj: object) -> Codec | None:
-    codecs = {codec.cls: codec for codec in _known().values()}
-    return next((codecs[cls] for cls in type(obj).__mro__ if cls in codecs), None)
+    _known()
+    return next((_by_class[cls] for cls in type(obj).__mro__ if cls in _by_class), None)
 
 
 def _codec_of(obj: object) -> Codec:
