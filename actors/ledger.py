@@ -38,8 +38,9 @@ class Ledger:
     def unread_ids(self) -> frozenset[int]:
         return frozenset(self._unread)
 
-    def earliest(self) -> Failure | None:
-        return self._unread[min(self._unread)] if self._unread else None
+    def earliest(self, apart_from: frozenset[int] = frozenset()) -> Failure | None:
+        ids = self._unread.keys() - apart_from
+        return self._unread[min(ids)] if ids else None
 
     def clear(self, below: int) -> None:
         """Forgets the failures of ops with lower ids, also those not yet reported."""

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -106,7 +107,8 @@ def _connect(address: str) -> None:
     if session() is not None:
         return
     with _process_restored():
-        import ray
+        with _without_widget_advice():
+            import ray
 
         if address == "local":
             with quiet_start():
@@ -163,6 +165,15 @@ def _process_restored() -> Iterator[None]:
         for name in [name for name in os.environ if _is_rays(name) and name not in before]:
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def _without_widget_advice() -> Iterator[None]:
+    """Imported in a notebook, Ray asks twice for ipywidgets, which eagre does not use."""
+    with _replaced(logging.getLogger("ray.widgets.util"), "disabled", True):
+        if "ipykernel" in sys.modules:  # this filter stays, as `catch_warnings` is not safe beside other threads
+            warnings.filterwarnings("ignore", "IProgress not found", module="tqdm.auto")
+        yield
 
 
 def _is_rays(variable: str) -> bool:

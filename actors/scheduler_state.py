@@ -55,6 +55,13 @@ class UnreadAsked(NamedTuple):
     client: str
 
 
+class NewsAsked(NamedTuple):
+    """Answered with the earliest unread failure that is not `known`, or `None`, and the ids of all unread ones."""
+
+    client: str
+    known: frozenset[int]
+
+
 class FailuresCleared(NamedTuple):
     client: str
     below: int
@@ -73,10 +80,11 @@ Event: TypeAlias = (
     | OpsFailed
     | FailureRead
     | UnreadAsked
+    | NewsAsked
     | FailuresCleared
     | CancelAsked
 )
-QUESTIONS = PlacementAsked, UnreadAsked, CancelAsked  # they leave the state as it was
+QUESTIONS = PlacementAsked, UnreadAsked, NewsAsked, CancelAsked  # they leave the state as it was
 MAX_FRUITLESS = 8
 _CALLS_REMEMBERED = 256
 
@@ -131,6 +139,8 @@ class SchedulerState:
                 self._ledgers[client].mark_read(id)
             case UnreadAsked(client):
                 return [Answer((self._ledgers[client].earliest(), len(self._ledgers[client])))]
+            case NewsAsked(client, known):
+                return [Answer((self._ledgers[client].earliest(known), self._ledgers[client].unread_ids()))]
             case FailuresCleared(client, below):
                 self._ledgers[client].clear(below)
             case CancelAsked(client, below):

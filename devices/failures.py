@@ -21,6 +21,8 @@ class Site(NamedTuple):
 
     def __str__(self) -> str:
         where = f'  File "{self.filename}", line {self.lineno}, in {self.function}'
+        if self.filename.startswith("Cell In["):  # as IPython's tracebacks have it
+            where = f"  {self.filename}, line {self.lineno}, in {self.function}".removesuffix(", in <module>")
         text = f"{where}\n    {self.source}" if self.source else where
         return f"{text}\n{self.library}" if self.library else text
 
@@ -78,6 +80,11 @@ class Failure:
             error._origin += accountant(self)
         error._failure = self
         return error
+
+    def as_unread(self, count: int) -> str:
+        """What to say if this is the earliest of `count` failures that nobody has read."""
+        error, others = self.exception(), f" and {count - 1} more" if count > 1 else ""
+        return f"nobody read this failure{others}:\n{type(error).__name__}: {error}"
 
     def surface(self) -> errors.OpError:
         """The exception to raise at a read. From now on the failure counts as read."""

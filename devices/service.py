@@ -72,6 +72,11 @@ class Service:
         return self._stream(client).holds(id)
 
     @control
+    def running(self, client: str) -> int:
+        """The id of the op that is running; negative if there is none."""
+        return self._stream(client).executor.running[0]
+
+    @control
     def cancel(self, client: str, below: int) -> None:
         self._stream(client).cancel(below)
 

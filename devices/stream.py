@@ -181,3 +181,8 @@ class Stream:
 
     def reset_memory_stats(self) -> None:
         self.executor.store.memory.reset_peak()
+
+    def reset_all_stats(self) -> None:
+        self.reset_memory_stats()
+        for total in self.executor.transfers.totals.values():
+            total.update(count=0, bytes=0)

@@ -51,8 +51,12 @@ def end(runtime: Runtime, reason: str) -> None:
         runtime.close(reason)
 
 
+def running() -> list[Runtime]:
+    return [runtime for runtime in list(_runtimes.values()) if runtime.sender.closed is None]
+
+
 def end_ray_if_unused() -> None:
-    if all(runtime.sender.closed for runtime in list(_runtimes.values())):
+    if not running():
         private_ray.disconnect()
 
 
@@ -66,9 +70,7 @@ def _report_unread(runtime: Runtime) -> None:
     except OpError:  # Ray or the scheduler is gone, and the ledger with it
         return
     if failure is not None:
-        error = failure.exception()
-        others = f" and {count - 1} more" if count > 1 else ""
-        _logger.error("eagre: nobody read this failure%s:\n%s: %s", others, type(error).__name__, error)
+        _logger.error("eagre: %s", failure.as_unread(count))
 
 
 def _end_dropped() -> None:

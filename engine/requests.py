@@ -1,6 +1,6 @@
 """Asking devices for something, and waiting for the answer in a way that cannot hang."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,9 @@ _READS = ("fetch", "describe")
 _CONTROL_SECONDS = 0.05
 _PROMPT_SECONDS = 0.003
 _ATTEMPTS = 20  # in case it is the request itself that kills the device
+
+# A notebook puts here what shows a long wait's progress: an object to `update()` and `close()`, or `None`.
+watch_wait: Callable[[Runtime, Lane], Any] = lambda runtime, lane: None  # noqa: E731
 
 
 def request_all(runtime: Runtime, requests: Sequence[tuple[Lane, Request]], deadline: Deadline = FOREVER) -> list[Any]:
@@ -74,20 +77,26 @@ def _answer(runtime: Runtime, call: Call, request: Request, deadline: Deadline) 
 
 
 def _wait(runtime: Runtime, call: Call, request: Request, deadline: Deadline) -> Any:
-    lane, overtaking = call.lane, None
-    while not call.is_stale:  # of an object on a lost node, Ray gives up only after half a minute
-        with suppress(TimeoutError):
-            answer = call.reply.get(deadline.remaining())
-            call.note_answer()
-            return answer if answer is not None or overtaking is None else wait_for(overtaking.reply)
-        # The values may exist already, with only later, slower ops between them and this read.
-        if request.method in _READS:
-            overtaking = overtaking or control(runtime, lane, "overtake", runtime.client, call.number, request)
-            if overtaking.reply.done(_CONTROL_SECONDS) and not call.is_stale:
-                if (answer := wait_for(overtaking.reply)) is not None:
-                    return answer
-                overtaking = None
-        deadline.check(f"the work on {lane.device}")
+    lane, overtaking, progress = call.lane, None, None
+    try:
+        while not call.is_stale:  # of an object on a lost node, Ray gives up only after half a minute
+            with suppress(TimeoutError):
+                answer = call.reply.get(deadline.remaining())
+                call.note_answer()
+                return answer if answer is not None or overtaking is None else wait_for(overtaking.reply)
+            # The values may exist already, with only later, slower ops between them and this read.
+            if request.method in _READS:
+                overtaking = overtaking or control(runtime, lane, "overtake", runtime.client, call.number, request)
+                if overtaking.reply.done(_CONTROL_SECONDS) and not call.is_stale:
+                    if (answer := wait_for(overtaking.reply)) is not None:
+                        return answer
+                    overtaking = None
+            deadline.check(f"the work on {lane.device}")
+            if progress := progress or watch_wait(runtime, lane):
+                progress.update()
+    finally:
+        if progress:
+            progress.close()
     raise UnavailableError("its process has been replaced")
 
 

@@ -3,7 +3,7 @@
 import linecache
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -17,6 +17,8 @@ _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 user_files: set[str] = set()  # files known to be neither eagre's nor a library's; dispatch tests this before it walks
 _library_files: set[str] = set()
+
+shown_name: Callable[[str], str] = str  # of a file; in a notebook, cells go by their numbers
 
 replayed_site: ContextVar[Site | None] = ContextVar("eagre_site", default=None)
 
@@ -64,7 +66,8 @@ def site_of(frame: FrameType | _ThroughLibrary) -> Site:
     if isinstance(frame, _ThroughLibrary):
         return site_of(frame.user)._replace(library=site_of(frame.library))
     code, lineno = frame.f_code, frame.f_lineno
-    return Site(code.co_filename, lineno, code.co_name, linecache.getline(code.co_filename, lineno).strip()[:400])
+    source = linecache.getline(code.co_filename, lineno).strip()[:400]
+    return Site(shown_name(code.co_filename), lineno, code.co_name, source)
 
 
 def current_site() -> Site:

@@ -12,7 +12,7 @@ _Array = np.ndarray[Any, Any]
 _Match = Callable[[_Array, _Array], tuple[_Array, str]]  # which items agree, and what the others are said to do
 
 _SHOWN_ITEMS = 5
-_SHOWN_LINES = 24
+_SHOWN_OPS = 8
 _TOLERANCES = {  # relative and absolute
     "bfloat16": (2e-2, 1e-2),
     "float16": (2e-3, 1e-3),
@@ -154,5 +154,4 @@ def _item(ours: _Array, theirs: _Array, index: tuple[int, ...]) -> str:
 
 
 def _origin(side: str, tensor: Tensor) -> str:
-    lines = repr(tensor.provenance).splitlines()
-    return "\n".join([f"{side} was made by", *lines[:_SHOWN_LINES], *["..."] * (len(lines) > _SHOWN_LINES)])
+    return f"{side} is this {tensor.explain(max_rows=_SHOWN_OPS)}"

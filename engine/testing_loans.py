@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from eagre.devices.errors import DeadlineExceededError, OpError
+from eagre.devices.instructions import Request
 from eagre.engine import context as contexts
 from eagre.engine import lifetime
 from eagre.engine.context import Context
 from eagre.engine.control import async_clear_error, cancel
 from eagre.engine.options import Options, make_options
 from eagre.engine.promise import Deadline
-from eagre.engine.requests import settle
+from eagre.engine.requests import request_all, settle
 
 _SETTINGS = ("synchronous", "soft_device_placement", "log_device_placement", "device_policy")
 _MAX_IDLE = 4  # contexts; each keeps a process for every device that it has used
@@ -80,8 +81,7 @@ class Lender:
             if failure is None:
                 return None
             async_clear_error()
-        cause, others = failure.exception(), f" and {count - 1} more" if count > 1 else ""
-        return f"nobody read this failure{others}:\n{type(cause).__name__}: {cause}"
+        return failure.as_unread(count)
 
 
 def _is_as_new(context: Context) -> bool:
@@ -89,7 +89,9 @@ def _is_as_new(context: Context) -> bool:
     runtime = context._started
     if context._closed or context._local_cpus is not None:
         return False
-    return runtime is None or (runtime.sender.closed is None and not any(lane.epoch for lane in runtime.sender.lanes))
+    if runtime is None:
+        return True
+    return not (runtime.sender.closed or runtime.scheduler.restarts or any(lane.epoch for lane in runtime.sender.lanes))
 
 
 def _reset(context: Context, options: Options) -> None:
@@ -100,6 +102,4 @@ def _reset(context: Context, options: Options) -> None:
     context._random = (int.from_bytes(os.urandom(8)), itertools.count())
     if (runtime := context._started) is not None:
         runtime.warned_of_unused_gpus = False
-        for lane in list(runtime.sender.lanes):
-            if lane.started:
-                context.reset_memory_stats(lane.device)
+        request_all(runtime, [(lane, Request("reset_all_stats")) for lane in runtime.sender.lanes if lane.started])

@@ -61,7 +61,7 @@ def test_the_report_has_the_place_the_items_and_the_provenance(check):
     actual, expected = report.split("\n\nactual")[1].split("\n\nexpected")
     assert "square" in actual
     assert "test_assertions.py" in actual
-    assert "square" not in expected.splitlines()[1].split()[0]
+    assert "host data" in expected or "asarray" in expected
 
 
 @both

@@ -36,6 +36,7 @@ def test_leaves_a_mess(eagre_context):
 
 def test_starts_clean_on_the_same_actors(eagre_context):
     assert eagre_context.get_memory_info("CPU:0")["peak"] < 1000
+    assert eagre_context.get_transfer_info("CPU:0")["device_to_host"] == {"count": 0, "bytes": 0}
     assert eagre_context.device_policy == "silent"
     assert eg.random.uniform(4).tolist() != seen["draw"]
     note("second", eagre_context)
