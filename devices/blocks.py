@@ -9,16 +9,18 @@ import numpy as np
 
 from eagre.devices.dtypes import DType
 
-BLOCK = 1 << 16  # items
+BLOCK = 1 << 16  # items, at least
+_MAX_BYTES = 1 << 20  # of a block. Each call costs a turn at the GIL, so the last level of cache is the one to fit
+_WANTED_BLOCKS = 16  # for threads to share evenly
 _LANES = 64  # blocks end at multiples of this, so a vectorised loop has its scalar tail where it would have unfused
 _PAGE = 4096
 
 
-def rows_per_block(shape: tuple[int, ...]) -> int:
+def rows_per_block(shape: tuple[int, ...], items: int = BLOCK) -> int:
     """For cutting along the first axis; 0 if the rows are too long for that."""
     row = math.prod(shape[1:])
     multiple = _LANES // math.gcd(_LANES, row)
-    return BLOCK // row // multiple * multiple
+    return items // row // multiple * multiple
 
 
 class _Scratch(threading.local):
@@ -29,7 +31,7 @@ class _Scratch(threading.local):
 
     def array(self, number: int, shape: tuple[int, ...], dtype: DType) -> Any:
         while len(self._buffers) <= number:
-            raw = np.empty(8 * BLOCK + _PAGE, np.uint8)
+            raw = np.empty(_MAX_BYTES + _PAGE, np.uint8)
             # Large arrays begin early in a page, and a load stalls behind a store to nearly the same offset.
             self._buffers.append(raw[(_PAGE // 2 - raw.ctypes.data) % _PAGE :])
         return np.ndarray(shape, dtype, self._buffers[number])
@@ -41,11 +43,12 @@ _SCRATCH = _Scratch()
 class Blocks:
     """Calls on numbered slots. A slot holds a block of an array, scratch space, or an operand that is not cut."""
 
-    def __init__(self, shape: tuple[int, ...], *, flat: bool) -> None:
-        """With `flat`, every operand is a single item, or has this shape and C order."""
+    def __init__(self, shape: tuple[int, ...], itemsize: int, *, flat: bool) -> None:
+        """With `flat`, every operand is a single item, or has this shape and C order. `itemsize` is the greatest."""
         self._flat = flat
         self._shape = (math.prod(shape),) if flat else shape
-        self.starts = range(0, self._shape[0], rows_per_block(self._shape))
+        items = max(BLOCK, min(math.prod(shape) // _WANTED_BLOCKS, _MAX_BYTES // itemsize))
+        self.starts = range(0, self._shape[0], rows_per_block(self._shape, items))
         self.calls: list[tuple[Callable[..., Any], list[int], int]] = []  # each with its operands and its output
         self._slots: list[Any] = []
         self._cut: dict[int, Any] = {}

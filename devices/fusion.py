@@ -137,7 +137,8 @@ class Run:
         self.outputs.update({id: store.memory.allocate(spec) for id, spec in fresh.items()})
 
     def _blocks(self) -> Blocks:
-        blocks = Blocks(self._shape, flat=self._flat)
+        itemsize = max(prepared.step.outputs[0].dtype.itemsize for prepared, _ in self.ops.values())
+        blocks = Blocks(self._shape, itemsize, flat=self._flat)
         slots = {id: blocks.hold(self._store.values[id]) for id in self._last_readers if id not in self.ops}
         idle: dict[Any, list[int]] = {}  # scratch slots by dtype, of which the last is the warmest
 
