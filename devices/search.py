@@ -5,6 +5,7 @@ variable's earlier value, is not blamed.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from eagre.devices.executor import Executor
 from eagre.devices.failures import Failure
 from eagre.devices.imports import Imports, Source
 from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Role, Step
+from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.network import Network
+from eagre.devices.prepared import PreparedSteps
 from eagre.devices.programs import CALL, COND, FUSED, WHILE, Program
 from eagre.devices.snapshots import Snapshot, restore
 from eagre.devices.store import Store
@@ -78,6 +81,7 @@ class Search:
         self._definitions, self._saved, self._cancelled, self._nan_only = groundwork
         self._executor = Executor(owner.client, owner.hardware)
         self._executor.define(self._definitions)
+        self._ufuncs = PreparedSteps(owner.hardware)
         self._cells: dict[int, _Cell] = {}
         self._steps: dict[bytes, Step] = {}
         self._programs: dict[str, Program] = {}
@@ -197,12 +201,16 @@ class Search:
     def _compute(self, code: bytes, step: Step, operands: list[Any], clue: Clue | None) -> list[_Cell]:
         """Runs an op on an executor that only borrows its inputs, and reports its failures to nobody."""
         executor, store, first = self._executor, self._executor.store, len(operands)
-        record = [0, code, first, *operands]
+        record, values = [0, code, first, *operands], {}
         for id, (role, operand) in enumerate(zip(step.roles, operands, strict=True)):
             if role is Role.VALUE:
-                record[OPERANDS + id], is_cell = id, type(operand) is _Cell
-                store.borrow(id, operand.value if is_cell else operand)
-                store.buffers[id].on_host = is_cell and operand.on_host
+                record[OPERANDS + id], values[id] = id, operand.value if type(operand) is _Cell else operand
+        if step.op in UFUNCS and not step.custom and (quick := self._ufuncs[code].quick) is not None:
+            with suppress(Exception):  # the executor finds out why
+                return [_Cell(quick(values, tuple(record)), clue)]
+        for id, value in values.items():
+            store.borrow(id, value)
+            store.buffers[id].on_host = type(operands[id]) is _Cell and operands[id].on_host
         try:
             executor.run([tuple(record)], self._receive_current)
             if executor.failures and (failure := executor.failures[0]).error_type in _CIRCUMSTANCES:
@@ -298,11 +306,11 @@ def _nonfinite(value: Any, nan_only: bool) -> str | None:
     finite = ~np.isnan(value) if nan_only else np.isfinite(value)  # CuPy's arrays take NumPy's ufuncs
     if finite.all():
         return None
+    if not value.ndim:
+        return str(value.item())
     nans = int(np.isnan(value).sum())
     counts = {"NaN": nans, "infinite": value.size - int(finite.sum()) - nans}
     found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-    if not value.ndim:
-        return found.removeprefix("1 ")
     first = tuple(map(int, np.unravel_index(int(finite.argmin()), value.shape)))
     return f"{found} of {value.size:,} items, the first at {first}"
 

@@ -88,6 +88,27 @@ def test_a_traced_function_shows_its_ops_with_their_own_lines():
     assert {row.site.lineno for row in rows if row.op in ("greater", "log")} == {scale.__code__.co_firstlineno + 1}
 
 
+def test_a_functions_ops_are_listed_once_however_many_lines_call_it():
+    weights = eg.Variable([1.0, 2.0])
+
+    @eg.function
+    def step():
+        weights.assign(eg.tanh(weights.cpu(1)))
+
+    step()
+    for _ in range(3):
+        step()
+    assert [row.op for row in weights.explain().rows if row.number is None].count("tanh") == 1
+
+
+def test_a_librarys_lines_stand_under_the_users_line():
+    from scipy.special import softmax
+
+    text = str(softmax(eg.ones(3)).explain())
+    assert text.count("text = str(softmax(") == 1
+    assert "xp.exp(" in text
+
+
 def test_what_a_variable_held_before_is_behind_it_only_if_it_was_used():
     variable = eg.Variable(eg.exp(eg.ones(2)))
     variable.assign_add(1.0)

@@ -124,6 +124,20 @@ def test_ctrl_c_leaves_the_block_without_waiting():
     assert runs(profile.summary().ops)["function call"] == 1
 
 
+def test_a_device_that_starts_inside_the_block_is_recorded_and_one_that_dies_is_named(new_context):
+    new_context(gpus=0, recovery=False)
+    with eg.profile() as profile:
+        x = eg.ones(2) + 1
+    assert runs(profile.summary().ops) == {"full": 1, "add": 1}
+    with eg.profile() as profile:
+        x.wait()
+        eg.testing.kill_device("CPU:0")
+    assert "CPU:0 died" in profile.summary()
+    with pytest.raises(eg.errors.UnavailableError):
+        eg.debug.first_nonfinite(x)
+    eg.async_clear_error()
+
+
 def test_misuse_is_refused_and_an_empty_profile_prints():
     with eg.profile() as profile:
         with pytest.raises(eg.errors.FailedPreconditionError, match="only after"):

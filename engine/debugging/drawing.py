@@ -6,9 +6,9 @@ from eagre.devices.names import short_name
 from eagre.engine import html
 from eagre.engine.debugging.folding import Row
 
-_WIDTH, _HEIGHT = 170, 22  # of a box
+_WIDTH, _HEIGHT = 190, 22  # of a box
 _PITCH, _MARGIN, _TOP = 36, 50, 26
-_LABEL = 24  # characters that fit a box
+_LABEL = 28  # characters that fit a box
 _RED = "#ef4444"
 _COLOURS = [colour for colour in html.PALETTE if colour != _RED]
 
@@ -54,10 +54,14 @@ def _arrow(source: tuple[int, int], target: tuple[int, int], colour: str) -> htm
     else:
         side = (1 if back else -1) if x0 == x1 else (1 if x1 < x0 else -1)  # of the target
         leaving = side if x0 == x1 else -side
-        bulge = min(16 + 5 * abs(y1 - y0) // _PITCH, _MARGIN + 10) if x0 == x1 else _MARGIN
+        bulge, across = min(16 + 5 * abs(y1 - y0) // _PITCH, _MARGIN + 10), x0 != x1
         x0, x1 = x0 + _WIDTH * (leaving > 0), x1 + _WIDTH * (side > 0)
         y0, y1 = y0 + middle + 5, y1 + middle - 5
-        path = f"M{x0},{y0} C{x0 + leaving * bulge},{y0} {x1 + side * bulge},{y1} {x1 + side * 5},{y1}"
+        if across:  # it turns in the first gutter, as the target's row has no other box
+            turn, end = x0 + leaving * _MARGIN, x0 + leaving * (2 * _MARGIN - 10)
+        else:
+            turn, end = x0 + side * bulge, x1 + side * 5
+        path = f"M{x0},{y0} C{turn},{y0} {turn},{y1} {end},{y1} H{x1 + side * 5}"
         head = f"M{x1},{y1} l{6 * side},-3 v6 z"
     line = html.tag("path", d=path, fill="none", stroke=colour, stroke_dasharray="4 3" if back else None)
     return html.join(line, html.tag("path", d=head, fill=colour))

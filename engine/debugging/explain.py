@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from eagre.devices.dtypes import dtype_name
 from eagre.devices.errors import DeadlineExceededError, OpError
-from eagre.devices.failures import Failure
+from eagre.devices.failures import Failure, Site
 from eagre.devices.names import short_name
 from eagre.devices.specs import Spec
 from eagre.engine import html
@@ -59,8 +59,8 @@ class Explanation:
             row, (before, bracket) = self.rows[position], self._brackets[position]
             if skipped:
                 lines.append(f"{before} ... {text.counted(skipped, 'more row')}")
-            if skipped or row.site != site:
-                lines.append(f"{before} {'    ' * (row.number is None)}{text.line(row.site)}")
+            indent = "    " * (row.number is None)
+            lines += (f"{before} {indent}{heading}" for heading in _headings(row.site, None if skipped else site))
             lines.append(f"{bracket}   {cells}")
             site = row.site
         return "\n".join([*lines, *self._notes()])
@@ -74,7 +74,8 @@ class Explanation:
         for position, skipped in self._with_gaps():
             if skipped:
                 table.append(["", html.muted(f"... {text.counted(skipped, 'more row')}"), *[""] * 5])
-            table.append(self._markup(self.rows[position]))
+            repeats = position and not skipped and self.rows[position - 1].site == self.rows[position].site
+            table.append(self._markup(self.rows[position], with_line=not repeats))
         parts.append(html.table(["", "op", "runs", "result", "device", "line", "placed"], table, numeric={0, 2}))
         parts += [html.tag("div", html.muted(note)) for note in self._notes()]
         return html.document(*parts, draw_rows([self.rows[position] for position in self._shown]))
@@ -118,12 +119,20 @@ class Explanation:
         if row.is_last and row.number != max(other.number or 0 for other in self.rows):
             yield "this tensor"
 
-    def _markup(self, row: Row) -> list[object]:
+    def _markup(self, row: Row, *, with_line: bool) -> list[object]:
         badges = (html.badge(remark, "bad" if remark == "root cause" else "plain") for remark in self._remarks(row))
         op = html.tag("span", html.join(html.code(_call(row)), *badges, separator=" "), style="white-space: pre")
         result = html.tag("span", _results(row), style="white-space: nowrap")
-        line = text.line_markup(row.site)
+        line = text.line_markup(row.site) if with_line else ""
         return [_number(row), op, _runs(row), result, short_name(row.device), line, html.muted(_placed(row))]
+
+
+def _headings(site: Site, previous: Site | None) -> Iterator[str]:
+    """The user's line and the library's, each only where it changes."""
+    if previous is None or site[:3] != previous[:3] or (previous.library and not site.library):
+        yield text.line(site._replace(library=None))
+    if site.library is not None and site != previous:
+        yield f" > {text.line(site.library)}"
 
 
 def _number(row: Row) -> str:
@@ -151,30 +160,32 @@ def _results(row: Row) -> str:
 
 
 def _placed(row: Row) -> str:
-    return short_name("; ".join(row.reasons[:2]))
+    return short_name("; ".join(row.reasons[:2])).replace(" /device:", " ")
 
 
 def _most_telling(rows: list[Row], count: int) -> list[int]:
-    """The positions of the rows to show: a failure's cause and path, then the last rows and the first."""
+    """The positions of the rows to show: a failure's cause and path, then the last rows and the first.
 
-    def rank(position: int) -> tuple[int, ...]:
-        row, from_an_end = rows[position], min(2 * position, len(rows) - 1 - position)
-        return not row.is_last, row.failure != "cause", not row.failure, row.number is None, from_an_end
-
-    return sorted(sorted(range(len(rows)), key=rank)[:count])
+    The rows inside functions share the room equally with the others.
+    """
+    ranks = {}
+    for inside in (False, True):
+        alike = [position for position, row in enumerate(rows) if (row.number is None) is inside]
+        for index, position in enumerate(alike):
+            row, from_an_end = rows[position], min(2 * index, len(alike) - 1 - index)
+            ranks[position] = not row.is_last, row.failure != "cause", not row.failure, from_an_end
+    return sorted(sorted(ranks, key=ranks.__getitem__)[:count])
 
 
 def _loop_brackets(rows: list[Row]) -> list[tuple[str, str]]:
     """For each row, the margin before it and beside it: a bracket spans the rows that feed each other."""
-    margins, end = [], 0
-    for position, row in enumerate(rows):
-        if row.number is not None:
-            number, inside = row.number, row.number <= end
-            end = max(end, *(source for source in row.inputs if source >= number), 0)
-        else:
-            inside = number <= end
-        following = rows[position + 1].number if position + 1 < len(rows) else end + 1
-        last = number >= end and following is not None
-        corner = " " if number > end else ("└" if last else "│") if inside else "↻" if last else "┌"
+    repeated = {row.number for row in rows if row.runs > 1}
+    margins, number, end = [], 0, 0  # the latest numbered row, and the last of the loop that it is in
+    for row, following in zip(rows, [*rows[1:], None], strict=True):
+        number = row.number or number
+        inside = number <= end
+        end = max([end, *(source for source in row.inputs if source >= number and source in repeated)])
+        closes = number == end and (following is None or following.number is not None)
+        corner = " " if number > end else ("└" if closes else "│") if inside else "↻" if closes else "┌"
         margins.append(("│" if inside else " ", corner))
     return margins

@@ -108,6 +108,8 @@ class _Folding:
                 reader = tallies[readers.bit_length() - 1]
                 inputs[reader].append(number)
                 readers ^= reader.bit
+        # A function's ops are listed once, however many lines call it.
+        busiest = {t.step.custom: t for t in sorted(numbers, key=lambda t: (t is self._cause, t.runs.total()))}
         for tally, number in numbers.items():
             step, program = tally.step, finder.program(tally.lane, tally.step)
             yield Row(
@@ -124,7 +126,7 @@ class _Folding:
                 tally is tallies[0],
                 tuple(sorted(lane.device for lane in tally.runs)),
             )
-            if program is not None:
+            if program is not None and busiest[step.custom] is tally:
                 yield from _rows_inside(program, self._failure if tally is self._cause else None)
 
 
@@ -146,9 +148,17 @@ def fold(value: Value, failure: Failure | None) -> list[Row]:
     return list(folding.rows(finder))
 
 
+def _without_token(program: Program) -> Program:
+    """A program may end by making a token, which only keeps effects in order."""
+    for step, output, operands in program.instructions[-1:]:
+        if step.op == "full" and operands == (True,) and step.outputs[0].shape == () and output == program.outputs[-1]:
+            return program._replace(instructions=program.instructions[:-1])
+    return program
+
+
 def _rows_inside(program: Program, failure: Failure | None) -> Iterator[Row]:
     lines: dict[tuple[str, Site], list[Step]] = {}
-    for step in steps_of(program):
+    for step in steps_of(_without_token(program)):
         lines.setdefault((step.op, step.site), []).append(step)
     for (op, site), steps in lines.items():
         last, failed = steps[-1], failure is not None and (failure.op, failure.site) == (op, site)
