@@ -194,7 +194,8 @@ def _place(
     if placement.warning and not runtime.warned_of_unused_gpus:
         runtime.warned_of_unused_gpus = True
         warnings.warn_explicit(placement.warning, UserWarning, site.filename, site.lineno)
-    return runtime.lane(str(placement.device)), placement.reason, deliberate
+    reason = "beside the value that it belongs to" if isinstance(device, Beside) else placement.reason
+    return runtime.lane(str(placement.device)), reason, deliberate
 
 
 def _dtype_names(specs: Sequence[Spec]) -> frozenset[str]:

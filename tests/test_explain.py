@@ -115,6 +115,7 @@ def test_what_a_variable_held_before_is_behind_it_only_if_it_was_used():
     assert "exp" in [op for op, *_ in outline(variable)]
     variable.assign(eg.zeros(2))
     assert [op for op, *_ in outline(variable)] == ["full", "assign"]
+    assert variable.explain().rows[-1].reasons == ("beside the value that it belongs to",)
 
 
 def test_a_parallel_tensor_has_a_row_for_all_components_and_its_failure_crosses_collectives():
