@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from eagre.devices import collectives, errors, variants
+from eagre.devices.answers import unpack_export
 from eagre.devices.calls import CalledOff, FailedInside, JointCalls, Loaded, Runner
 from eagre.devices.failures import Diagnosis, Failure, diagnose
 from eagre.devices.fusion import Run
@@ -229,6 +230,8 @@ class Executor:
             data = receive(id, lambda: id < self.cancel_below and not is_upload, step.attrs.get("source", "its source"))
             if type(data) is Failure:
                 return [data]
+            if "source" in step.attrs:  # from another device; a user's bytes are never unpickled
+                data = unpack_export(data)
             results = self.transfers.inward(data, step.attrs.get("direction", HOST_TO_DEVICE), on_host=step.on_host)
         elif kernel.runs_programs:
             results = kernel.run(self._runner(id), *operands, **step.attrs)

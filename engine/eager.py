@@ -18,6 +18,7 @@ from eagre.engine.sender import Lease
 from eagre.engine.value import Kind, Value, kind_of
 
 _PENDING_BYTES = 64  # a constant counts as one more log entry for each 64 bytes, to bound a batch's size
+_PENDING_ROUTE = 64  # and a move as this many, as it costs Ray calls
 
 
 class Stored(NamedTuple):
@@ -148,7 +149,10 @@ def route(
             else:
                 member.receive((member.index, code, record[OUTPUT], id), shipments[origin, id])
 
-    sender.post(deliver)
+    if len(sender.log) > sender.attention:
+        sender.attend()
+    sender.log.append(deliver)  # like an op, it waits for company: the receives then share a batch with their users
+    sender.attention -= _PENDING_ROUTE
     return value
 
 
