@@ -1,5 +1,6 @@
 """What an op costs when its arrays are tiny."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -84,6 +85,17 @@ def variations() -> Iterator[Result]:
         ours, jax, numpy = medians(*(partial(run, xp) for xp in (eg, jnp, np)), rounds=5, per=count)
         yield Result(f"small ops, {chain.__name__.strip('_').replace('_', ' ')}, per op", ours, "JAX eager", jax, 1.0)
         yield Result("", ours, "NumPy", numpy, None)
+
+    sizes = itertools.count(1)
+
+    def new_shapes(signal: Any) -> None:
+        """Each op is planned anew. JAX would compile it."""
+        for size in itertools.islice(sizes, 250):
+            doubled = signal[:size] * 2
+        assert np.asarray(doubled).sum() == 2 * size
+
+    ours, numpy = medians(*(partial(new_shapes, xp.ones(4000, dtype="float32")) for xp in (eg, np)), rounds=5, per=500)
+    yield Result("small ops, shapes never seen, per op", ours, "NumPy", numpy, None)
 
 
 def round_trip() -> Iterator[Result]:

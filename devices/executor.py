@@ -289,7 +289,7 @@ class Executor:
 
     def _dying_inputs(self, id: int) -> Sequence[int]:
         if self._dying is None:  # only batches with a large op pay for the scan
-            self._dying = last_uses(self._entries, lambda r: self._prepared[r[STEP]].input_ids(r))
+            self._dying = last_uses(self._entries, self._prepared)
         return self._dying.get(id, ())
 
     def _fail(self, step: Step, id: int, operands: list[Any], diagnosis: Diagnosis) -> Failure:

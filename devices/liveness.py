@@ -1,20 +1,23 @@
 """Finds where in a batch each freed value is used for the last time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from eagre.devices.instructions import OUTPUT, Entry, Record
+from eagre.devices.instructions import OUTPUT, STEP, Entry
+from eagre.devices.prepared import Prepared
 
 
-def last_uses(entries: Sequence[Entry], input_ids: Callable[[Record], Sequence[int]]) -> dict[int, list[int]]:
+def last_uses(entries: Sequence[Entry], steps: Mapping[bytes, Prepared]) -> dict[int, list[int]]:
     """For each op, by its output id, the inputs that the batch frees and that no later op reads."""
     freed: set[int] = set()
     dying: dict[int, list[int]] = {}
+    entry: Any
     for entry in reversed(entries):
-        if isinstance(entry, int):
+        if type(entry) is int:
             freed.add(entry)
         elif freed:
-            for id in input_ids(entry):
-                if id in freed:
+            for position in steps[entry[STEP]].positions:
+                if (id := entry[position]) in freed:
                     freed.remove(id)
                     dying.setdefault(entry[OUTPUT], []).append(id)
     return dying
