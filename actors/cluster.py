@@ -4,6 +4,7 @@ Only a client's sender thread calls `Cluster`. Any thread may wait on a `Reply`,
 """
 
 import atexit
+import os
 import pickle
 import threading
 import time
@@ -26,6 +27,8 @@ from eagre.devices.errors import FailedPreconditionError, ResourceExhaustedError
 
 _worker: Any = global_worker
 SLICE_SECONDS = 0.1  # Ray notices Ctrl-C late, so no single wait lasts longer
+SCHEDULER_NAME = "scheduler"
+_NAME_SECONDS = 10
 
 
 class Reply:
@@ -66,6 +69,10 @@ class Reply:
         ready, _ = self._cluster.guarded(ray.wait, [ref], timeout=timeout, fetch_local=False)
         return bool(ready)
 
+    def shared_ref(self) -> Any:
+        """The reference, to hand to a user."""
+        return self.ref
+
     def release(self) -> None:
         """Lets go of a result that has been taken."""
         self.ref = None
@@ -74,8 +81,9 @@ class Reply:
 class Cluster:
     """The actors of one context."""
 
-    def __init__(self, session: object) -> None:
+    def __init__(self, session: object, address: str | None = None) -> None:
         self._session = session
+        self.address = address or f"eagre-{os.urandom(16).hex()}"  # the namespace in which guests find the scheduler
         self._closed: str | None = None
         self._waits: list[None] = []  # one item per thread that is inside Ray
         self._devices: dict[str, Any] = {}
@@ -102,8 +110,18 @@ class Cluster:
     def start_scheduler(self, state: SchedulerState) -> Any:
         if self._scheduler is not None:
             ray.kill(self._scheduler)  # an unreachable one may yet be running
-        self._scheduler = SchedulerActor.options(scheduling_strategy=_on_node(self._here)).remote(state)
-        return self._scheduler
+        actor = SchedulerActor.options(
+            name=SCHEDULER_NAME, namespace=self.address, scheduling_strategy=_on_node(self._here)
+        )
+        deadline = time.monotonic() + _NAME_SECONDS
+        while True:
+            try:
+                self._scheduler = actor.remote(state)
+                return self._scheduler
+            except ValueError:  # its predecessor has the name a moment longer
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
 
     def tell(self, event: Event) -> Reply:
         """Sends an event to the scheduler."""
@@ -169,12 +187,15 @@ class Cluster:
         running = self._closed is None and private_ray.session() is self._session
         self._closed = self._closed or reason
         if running:
-            for actor in (*self._devices.values(), self._scheduler):
-                ray.kill(actor)
+            self._end_actors()
         self._reservations.clear()
         deadline = time.monotonic() + 20 * SLICE_SECONDS
         while self._waits and time.monotonic() < deadline:
             time.sleep(0.005)
+
+    def _end_actors(self) -> None:
+        for actor in (*self._devices.values(), self._scheduler):
+            ray.kill(actor)
 
     def abandon(self, reason: str) -> None:
         """In a forked child: Ray belongs to the parent, and must not be touched, even at exit."""

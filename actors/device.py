@@ -1,25 +1,33 @@
 """The device actor: a device's service, reached through Ray."""
 
+import inspect
 import os
 import pickle
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import ray
 from ray._private.worker import global_worker
 
+from eagre.actors.guest_book import GuestLeft
 from eagre.actors.nodes import NEEDS_CUPY, NO_START, DeviceOptions
 from eagre.actors.scheduler_state import OpsFailed
+from eagre.actors.turns import Yielding, in_turn
 from eagre.devices.errors import OpError
 from eagre.devices.failures import Failure
 from eagre.devices.hardware import Hardware, SimulatedGpu
+from eagre.devices.hosting import HostingService, is_dead
 from eagre.devices.network import LostObjectError
-from eagre.devices.service import CONTROL_METHODS, Service
+from eagre.devices.service import CONTROL_METHODS
 from eagre.devices.trail import Trail
 
 _REPORT_SECONDS = 5
 _RESERVE_SECONDS = 60
+_SWEEP_SECONDS = 0.5
+GUESTS = "guests"  # the concurrency group in which they make their calls
 
 
 class RayNetwork:
@@ -28,7 +36,7 @@ class RayNetwork:
 
     def get(self, ref: Any, timeout: float) -> Any:
         try:
-            return ray.get(ref, timeout=timeout)
+            result = ray.get(ref, timeout=timeout)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, OpError) and error.cause._failure is not None:
                 return error.cause._failure
@@ -39,6 +47,9 @@ class RayNetwork:
             raise TimeoutError from None
         except ray.exceptions.RayError as error:
             raise LostObjectError(cause_of(error)) from None
+        if (parcel := getattr(result, "_parcel", None)) is None:  # else it is a tensor, as a task may return
+            return result
+        return parcel.data if parcel.ref is None else self.get(parcel.ref, timeout)
 
     def put(self, data: Any) -> Any:
         return ray.put(data)
@@ -49,19 +60,35 @@ class RayNetwork:
         except ray.exceptions.RayError:
             return None
 
+    def report_departure(self, client: str) -> None:
+        self._scheduler.handle.remote(GuestLeft(client))
+
     def attach(self, scheduler: Any) -> None:
         self._scheduler = scheduler
 
 
-class Device(Service):
+class Device(HostingService):
     def __init__(self, version: str, pickled: bytes, scheduler: Any, cards: list[Any]) -> None:
         """The options are pickled, as another version might fail to open them before it could say why."""
         if version != installed_version():
             raise RuntimeError(f"this node has eagre {installed_version()}, but the program runs {version}")
         options: DeviceOptions = pickle.loads(pickled)
         hardware = _open_hardware(options, cards)
-        super().__init__(hardware, RayNetwork(scheduler), options.owner, _open_trail(options), options.loss)
+        network, self._turn = RayNetwork(scheduler), threading.Lock()
+        super().__init__(hardware, Yielding(network, self._turn), options.owner, _open_trail(options), options.loss)
         self.share_cores(options.info.share)
+        self._sweeper = threading.Thread(target=self._dismiss_the_dead, args=(network,), daemon=True)
+
+    def admit(self, client: str, token: list[Any], loss: Failure | None) -> None:
+        super().admit(client, token, loss)
+        if self._sweeper.ident is None:
+            self._sweeper.start()
+
+    def _dismiss_the_dead(self, network: RayNetwork) -> None:
+        while True:
+            time.sleep(_SWEEP_SECONDS)
+            for client in [client for client, token in self.guests.copy().items() if is_dead(network, token)]:
+                self.dismiss(client)
 
 
 def installed_version() -> str:
@@ -100,9 +127,12 @@ def cause_of(error: Exception) -> str:
     return f"{NO_START}: {lines[-1]}" if "creation task" in lines[0] else lines[0]
 
 
-for _name in CONTROL_METHODS:
-    setattr(Device, _name, ray.method(concurrency_group="control")(getattr(Service, _name)))
+for _name, _method in inspect.getmembers(Device, inspect.isfunction):
+    if _name in CONTROL_METHODS:
+        setattr(Device, _name, ray.method(concurrency_group="control")(_method))
+    elif not _name.startswith("_"):
+        setattr(Device, _name, in_turn(_method))
 
 DeviceActor: Any = ray.remote(  # type: ignore[call-overload]
-    num_cpus=0, enable_task_events=False, concurrency_groups={"control": 1}
+    num_cpus=0, enable_task_events=False, concurrency_groups={"control": 1, GUESTS: 1}
 )(Device)

@@ -41,12 +41,6 @@ def session() -> object | None:
     return worker.global_worker.node if worker and worker.global_worker.connected else None
 
 
-def is_serializing() -> bool:
-    """Whether Ray's serializer, and not plain pickle, is at work on this thread."""
-    worker = sys.modules.get("ray._private.worker")
-    return bool(worker and session() and worker.global_worker.get_serialization_context().is_in_band_serialization())
-
-
 def connect(address: str | None) -> object:
     """Uses the running Ray, else joins `address` or `RAY_ADDRESS`, else starts a private one."""
     address = address or os.environ.get("RAY_ADDRESS") or "local"

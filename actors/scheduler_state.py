@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from typing import Any, NamedTuple, TypeAlias
 
+from eagre.actors import guest_book as guests
 from eagre.actors.ledger import Ledger
 from eagre.actors.placement import Question, Registry
 from eagre.devices.failures import Failure
@@ -11,6 +12,7 @@ from eagre.devices.names import DeviceName
 
 class DevicesListed(NamedTuple):
     devices: tuple[DeviceName, ...]
+    details: tuple[Any, ...] = ()  # only handed on to guests
 
 
 class DeviceStarted(NamedTuple):
@@ -83,8 +85,9 @@ Event: TypeAlias = (
     | NewsAsked
     | FailuresCleared
     | CancelAsked
+    | guests.GuestEvent
 )
-QUESTIONS = PlacementAsked, UnreadAsked, NewsAsked, CancelAsked  # they leave the state as it was
+QUESTIONS = PlacementAsked, UnreadAsked, NewsAsked, CancelAsked, *guests.QUESTIONS  # a new scheduler need not hear them
 MAX_FRUITLESS = 8
 _CALLS_REMEMBERED = 256
 
@@ -115,12 +118,14 @@ class SchedulerState:
         self._running: dict[str, DeviceStarted] = {}
         self._deaths: dict[str, tuple[int, int]] = {}  # each device's last epoch to die, and how many were fruitless
         self._ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
+        self._details: tuple[Any, ...] = ()
+        self._guests = guests.GuestBook(self._ledgers, self._running)
         self._called_off: deque[tuple[str, int]] = deque(maxlen=_CALLS_REMEMBERED)  # by client and number
 
     def handle(self, event: Event) -> list[Command]:
         match event:
-            case DevicesListed(devices):
-                self._registry = Registry(devices)
+            case DevicesListed(devices, details):
+                self._registry, self._details = Registry(devices), details
             case DeviceStarted(device):
                 self._running[device] = event
             case DeviceDied(device, epoch, fruitless):
@@ -145,6 +150,17 @@ class SchedulerState:
                 self._ledgers[client].clear(below)
             case CancelAsked(client, below):
                 return [CancelWork(running.handle, client, below) for running in self._running.values()]
+            case guests.GuestArrived(client, stays):
+                self._guests.arrive(client, stays)
+            case guests.GuestLeft(client):
+                self._guests.leave(client)
+            case guests.DevicesAsked():
+                return [Answer(self._details)]
+            case guests.DeviceWanted(device):
+                self._guests.want(device)
+                return [Answer(self._running.get(device))]
+            case guests.OrdersAsked(last):
+                return [Answer(self._guests.orders(last))]
         return []
 
     def _call_off(self, failures: tuple[Failure, ...]) -> list[Command]:

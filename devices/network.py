@@ -20,5 +20,8 @@ class Network(Protocol):
     def report(self, failures: Sequence[Failure]) -> frozenset[int] | None:
         """Tells the scheduler. Returns the ids of their client's unread failures, or `None` without an answer."""
 
+    def report_departure(self, client: str) -> None:
+        """Tells the scheduler that a guest is gone."""
+
     def attach(self, scheduler: Any) -> None:
         """Reports to another scheduler from now on."""

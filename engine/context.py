@@ -6,7 +6,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -90,11 +90,18 @@ class Context:
                 if self._closed is not None:
                     raise FailedPreconditionError(self._closed)
                 if self._started is None:
-                    runtime = Runtime(self._options)
+                    runtime = self._make_runtime()
                     lifetime.watch(self, runtime)
                     self._configure(runtime)
                     self._started = runtime
         return self._started
+
+    def _make_runtime(self) -> Runtime:
+        return Runtime(self._options)
+
+    @property
+    def _is_open(self) -> bool:
+        return self._closed is None and (self._started is None or self._started.sender.closed is None)
 
     def ensure_initialized(self) -> None:
         """Starts or joins Ray and starts the scheduler now. Devices still start on first use."""
@@ -210,11 +217,21 @@ class Context:
 current_context: ContextVar[Context | None] = ContextVar("eagre_context", default=None)
 _default: Context | None = None
 _default_lock = threading.Lock()
+_visited: Callable[[], Context | None] | None = None  # in a Ray worker, the context of the last tensor passed in
 
 
 def context() -> Context:
-    """The current context: that of the innermost `as_default()`, else the default one."""
-    return current_context.get() or _default or _default_context({})
+    """The current context: that of the innermost `as_default()`, else the default one.
+
+    In a Ray task or actor that was passed a tensor, the default one has the caller's devices.
+    """
+    return current_context.get() or (_visited and _visited()) or _default or _default_context({})
+
+
+def visit(context: Context, *, for_good: bool) -> None:
+    """Puts a context in the place of the default one, for good or for as long as something else refers to it."""
+    global _visited
+    _visited = (lambda: context) if for_good else weakref.ref(context)
 
 
 def _default_context(options: dict[str, Any]) -> Context:
@@ -231,7 +248,10 @@ def init(address: str | None = None, **options: Any) -> Context:
     It uses the running Ray, else joins `address` or `RAY_ADDRESS`, else starts a private Ray.
     """
     options["address"] = address
-    wanted, default = make_options(options), _default_context(options)
+    wanted = make_options(options)
+    if _visited and (visited := _visited()):  # the caller of this task has chosen the options
+        return visited
+    default = _default_context(options)
     if default._started is None:  # only looked at so far, or its start failed
         if default._options == default._first_options or wanted != default._first_options:
             default._options = default._first_options = wanted

@@ -36,7 +36,7 @@ class Fleet:
                 self._sender.cluster.call(lane.device, "share_cores", devices[lane.device].share)
         self.devices = devices
         self._ever_listed |= devices
-        self._scheduler.tell(events.DevicesListed(tuple(info.name for info in devices.values())))
+        self._scheduler.tell(events.DevicesListed(tuple(info.name for info in listed), tuple(listed)))
         return True
 
     def start(self, lane: Lane) -> None:

@@ -67,10 +67,11 @@ def _report_unread(runtime: Runtime) -> None:
         except DeadlineExceededError:
             _logger.warning("eagre: ops still pending after %s s were abandoned", GRACE_SECONDS)
             failure, count = unread(runtime)
+        if failure is not None:
+            runtime.report_unread(failure, count)
+        runtime.host.close()
     except OpError:  # Ray or the scheduler is gone, and the ledger with it
         return
-    if failure is not None:
-        _logger.error("eagre: %s", failure.as_unread(count))
 
 
 def _end_dropped() -> None:

@@ -49,4 +49,4 @@ class Provenance:
 def public_name(step: Step) -> str:
     if step.op != RECEIVE:
         return step.op
-    return "copy" if step.roles[0] is Role.REMOTE else step.attrs["origin"]
+    return "copy" if step.roles[0] is Role.REMOTE else step.attrs.get("made_by", step.attrs["origin"])

@@ -23,14 +23,18 @@ from eagre.engine.value import Value
 _BYTES_PER_THREAD = 8 * 1024 * 1024
 
 
-@waits("read")
 def fetch(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Any]:
     """The values as NumPy arrays, which may be read-only views of the object store."""
+    return [variants.from_wire(data) for data in fetch_as_sent(values, deadline)]
+
+
+@waits("read")
+def fetch_as_sent(values: Sequence[Value], deadline: Deadline) -> list[Any]:
     for value in values:
         if type(value.kind.lane) is Group:
             resolve_specs([value], deadline)  # a failure tells more
             raise _unreadable(value)
-    return [variants.from_wire(data) for data in _ask("fetch", values, deadline)]
+    return _ask("fetch", values, deadline)
 
 
 @waits("read")
@@ -73,7 +77,7 @@ def object_ref(value: Value) -> Any:
     if not hasattr(value, "published") or value.published.is_stale:  # it may have died with the device
         request = Request("publish", (value.id,))
         value.published = sender.run(lambda: sender.send(lane, request))
-    return value.published.reply.ref
+    return value.published.reply.shared_ref()
 
 
 def _ask(method: str, values: Sequence[Value], deadline: Deadline) -> list[Any]:

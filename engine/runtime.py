@@ -4,6 +4,7 @@ Threads, logs and stored errors hold this, and it never points to the context, a
 So a context lives exactly as long as its users.
 """
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -16,8 +17,10 @@ from eagre.actors.nodes import DeviceInfo, Layout
 from eagre.actors.placement import Placement, Question
 from eagre.devices import failures
 from eagre.devices.failures import Failure
+from eagre.devices.parcels import Invitation
 from eagre.engine.fleet import Fleet
 from eagre.engine.flight import Call
+from eagre.engine.guests.host import Host
 from eagre.engine.lane import Group, Lane
 from eagre.engine.options import Options
 from eagre.engine.promise import FOREVER, Deadline
@@ -50,14 +53,20 @@ class Runtime:
         self._placements: dict[Question, Placement] = {}
         self._lanes: dict[str, Lane] = {}
         self._lane_lock = threading.Lock()
+        self._connect()
+        self.host = Host(self.sender, self.scheduler, self.lane, self.report_unread)
+        self.supervisor.chores.append(self.host.survey)
+        self.sender.start(self.supervisor)
+        failures.witnesses[self.client] = self._note_read
+        failures.accountants[self.client] = self._describe_holdings
+
+    def _connect(self) -> None:
+        options = self.options
         self.cluster = open_cluster(options.address)
         self.sender = sender = Sender(self.client, self.cluster)
         self.scheduler = SchedulerLink(sender)
         self.fleet = Fleet(sender, self.scheduler, options.memory_limit)
         self.supervisor = Supervisor(sender, self.scheduler, self.fleet, self._note_change, recovery=options.recovery)
-        sender.start(self.supervisor)
-        failures.witnesses[self.client] = self._note_read
-        failures.accountants[self.client] = self._describe_holdings
 
     @property
     def devices(self) -> dict[str, DeviceInfo]:
@@ -116,6 +125,13 @@ class Runtime:
     def mourn(self, call: Call, cause: str) -> Failure | None:
         """Deals with the death that ended a call. Returns why the device's values are lost, unless they are rebuilt."""
         return self.sender.run(lambda: self.supervisor.mourn(call, cause))
+
+    def invite(self) -> Invitation:
+        self.host.has_invited = True
+        return Invitation(self.cluster.address, self.client, self.options)
+
+    def report_unread(self, failure: Failure, count: int, where: str = "") -> None:
+        logging.getLogger("eagre").error("eagre: %s%s", where, failure.as_unread(count))
 
     def close(self, reason: str) -> None:
         self.sender.close(reason)

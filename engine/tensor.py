@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import math
 import sys
 import warnings
@@ -11,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from eagre.actors import private_ray
 from eagre.devices.dtypes import WEAK_TYPES, DType
 from eagre.devices.specs import Spec
 from eagre.engine import reading, traps
@@ -332,9 +332,14 @@ class Tensor(ArrayMethods):
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if private_ray.is_serializing():
-            raise TypeError("a tensor cannot pass through Ray by itself; pass t.object_ref()")
-        return sys.modules["eagre"].Tensor, (self.numpy(),)
+        from eagre.engine.guests.passing import pack  # it imports this module
+
+        return copyreg._reconstructor, (Tensor, object, None), pack(self)  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: Any) -> None:
+        from eagre.engine.guests.passing import unpack
+
+        unpack(self, state)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:

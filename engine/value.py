@@ -52,7 +52,18 @@ def kind_of(runtime: "Runtime", *traits: Any) -> Kind:
 class Value:
     """Dispatch fills the slots itself, since a constructor call would be a tenth of an op's cost."""
 
-    __slots__ = ("__weakref__", "context", "copies", "id", "kind", "published", "runtime", "upload")
+    __slots__ = (
+        "__weakref__",
+        "context",
+        "copies",
+        "exported",
+        "id",
+        "kind",
+        "passed",
+        "published",
+        "runtime",
+        "upload",
+    )
 
     id: int
     kind: Kind
@@ -62,6 +73,8 @@ class Value:
     copies: dict[Lane, "Value"]  # made for ops on other devices
     upload: Any  # the object reference by which its data came from the caller
     published: Call  # whose reply is an object reference with its data
+    exported: Call  # the same for a Ray task, to which a failure goes as data
+    passed: Any  # the object reference by which it came from another client
 
     @property
     def record(self) -> Record:

@@ -35,6 +35,7 @@ class Supervisor:
         self.checkpoints = Checkpoints(sender, fleet, keeps_values=recovery)
         self._setbacks: dict[Flight, Reply] = {}  # what each replacement says of its predecessor
         self._surveyed = time.monotonic()
+        self.chores: list[Callable[[], None]] = []  # done at each survey
 
     def start(self, lane: Lane) -> None:
         self._fleet.start(lane)
@@ -60,6 +61,8 @@ class Supervisor:
         for lane in self._sender.lanes:
             if lane.started and cluster.device_is_dead(lane.device):  # a call to it brings the cause
                 self._look_at(Call(lane, lane.flight, 0, cluster.call(lane.device, "health")))
+        for chore in self.chores:
+            chore()
 
     def _look_at(self, call: Call) -> None:
         try:

@@ -1,0 +1,44 @@
+"""What Ray is doing with this process and thread, as far as passing tensors depends on it. It imports no Ray."""
+
+import os
+import sys
+from types import FrameType
+from typing import Any, Literal
+
+from eagre.actors import private_ray
+
+_SERIALIZER = os.path.join("ray", "_private", "serialization.py")
+_OUTGOING_CALLS = {"invocation", "_actor_method_call", "_remote", "put_object"}
+
+
+def _worker() -> Any:
+    return sys.modules["ray._private.worker"].global_worker if private_ray.session() else None
+
+
+def role() -> Literal["program", "task", "actor"]:
+    if (worker := _worker()) is None or worker.mode != sys.modules["ray"].WORKER_MODE:
+        return "program"
+    return "task" if worker.actor_id.is_nil() else "actor"
+
+
+def is_serializing() -> bool:
+    """Whether Ray's serializer, and not plain pickle, is at work on this thread."""
+    return (worker := _worker()) is not None and worker.get_serialization_context().is_in_band_serialization()
+
+
+def is_serializing_a_result() -> bool:
+    """Whether that is for a task's result, and not for an argument or `ray.put`. Only the stack tells."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not (frame.f_code.co_name == "serialize" and _is_serializer(frame)):
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    return role() != "program" and not (caller and caller.f_code.co_name in _OUTGOING_CALLS)
+
+
+def _is_serializer(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.endswith(_SERIALIZER)
+
+
+def is_deserializing() -> bool:
+    """Whether this thread holds the lock under which Ray unpickles, so that no other could finish a `ray.get`."""
+    return (worker := _worker()) is not None and worker.function_actor_manager.lock._is_owned()

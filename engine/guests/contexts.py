@@ -1,0 +1,53 @@
+"""Which context a tensor joins when it arrives in a process."""
+
+import weakref
+
+from eagre.actors import whereabouts
+from eagre.devices.errors import FailedPreconditionError
+from eagre.devices.parcels import Invitation
+from eagre.engine import context as contexts
+from eagre.engine.context import Context
+from eagre.engine.guests.runtime import GuestRuntime
+from eagre.engine.runtime import Runtime
+
+# By the owner's client: the contexts of this process that have passed a tensor, and those in which it is a guest.
+_known: weakref.WeakValueDictionary[str, Context] = weakref.WeakValueDictionary()
+
+
+class GuestContext(Context):
+    """Like any context it starts when first used, and ends when nothing refers to it: as a rule, with its task."""
+
+    def __init__(self, invitation: Invitation) -> None:
+        super().__init__(**vars(invitation.options))
+        self._invitation = invitation
+
+    def _make_runtime(self) -> Runtime:
+        return GuestRuntime(self._options, self._invitation)
+
+    def set_logical_cpu_devices(self, n: int) -> None:
+        raise FailedPreconditionError("a task uses its caller's devices, and cannot change them")
+
+
+def invitation_to(context: Context) -> Invitation:
+    invitation = context._runtime.invite()
+    _known[invitation.owner] = context
+    return invitation
+
+
+def context_for(invitation: Invitation) -> Context | None:
+    """The context with the devices that an invitation is to; `None` if this process keeps to its own.
+
+    It makes no Ray call. In a worker, that context also becomes the current one.
+    """
+    context, role = _known.get(invitation.owner), whereabouts.role()
+    if context is not None and not context._is_open:
+        context = None
+    if context is not None and not isinstance(context, GuestContext):
+        return context
+    own = contexts._default
+    if context is None and (role == "program" or (role == "actor" and own is not None and own._started)):
+        return None
+    if context is None:
+        context = _known[invitation.owner] = GuestContext(invitation)
+    contexts.visit(context, for_good=role == "actor")
+    return context
