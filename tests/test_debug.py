@@ -15,8 +15,6 @@ from eagre.devices.holdings import LargestHoldings
 from eagre.devices.memory import Memory
 from eagre.devices.store import Store
 
-pytestmark = pytest.mark.usefixtures("ctx")
-
 
 def line():
     return inspect.currentframe().f_back.f_lineno
@@ -28,6 +26,12 @@ def checkpoint(context):
     before = runtime.sender.history.checkpoint
     runtime.sender.run(runtime.supervisor.checkpoints.begin)
     assert eventually(lambda: runtime.sender.history.checkpoint is not before)
+
+
+@pytest.fixture(autouse=True)
+def fresh_log(ctx):
+    """So that earlier tests' work brings about no checkpoint in the middle of this one."""
+    checkpoint(ctx)
 
 
 # The first NaN.
@@ -68,6 +72,14 @@ def test_every_inexact_dtype_is_examined(dtype):
     zeros = eg.zeros(2, dtype=getattr(eg, dtype))
     assert first_nonfinite(zeros) is None
     assert first_nonfinite(-(zeros / zeros)).op == "divide"
+
+
+def test_it_passes_strings_masks_empty_tensors_late_shapes_and_object_references():
+    x = eg.from_object_ref(eg.constant([4.0, -1.0, 9.0]).object_ref())
+    chosen = x[eg.constant(["a", "b", "c"]) != "a"]
+    parts = eg.split(eg.reshape(eg.concat([chosen, eg.zeros(0)]), eg.shape(chosen)), 2)
+    assert first_nonfinite(eg.sqrt(parts[1])) is None
+    assert first_nonfinite(eg.sqrt(parts[0])).op == "sqrt"
 
 
 @pytest.mark.parametrize("size", [2, 100_000])
