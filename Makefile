@@ -8,7 +8,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 
-.PHONY: demo test test-main test-cluster lint test-gpu bench bench-gpu
+.PHONY: demo test test-main test-cluster lint test-gpu bench bench-gpu chaos
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/kmeans.py $(DATA)
@@ -37,6 +37,9 @@ bench: .venv/bench.installed
 
 bench-gpu: .venv/tests.installed
 	$(BIN)/python benchmarks/gpu.py
+
+chaos: .venv/tests.installed
+	$(BIN)/python benchmarks/chaos.py $(KILLS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

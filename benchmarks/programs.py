@@ -10,46 +10,50 @@ from timing import Result, medians
 import eagre as eg
 
 
+def _loss(nn: Any, total: Any, weights: Any, x: Any, y: Any) -> Any:
+    w1, b1, w2, b2 = weights
+    return total(y * nn.log_softmax(nn.relu(x @ w1 + b1) @ w2 + b2)) * (-1 / 128)
+
+
+def _stepper(grad: Any) -> Any:
+    return lambda weights, x, y: [w - 0.1 * g for w, g in zip(weights, grad(weights, x, y), strict=True)]
+
+
+def eagre_step() -> Any:
+    return _stepper(eg.grad(partial(_loss, eg.nn, eg.sum)))
+
+
+def trainer(step: Any, convert: Any) -> Any:
+    """A function that takes 200 steps of SGD on a 784-256-10 MLP with a batch of 128."""
+    rng = np.random.default_rng(0)
+    start = [0.05 * rng.standard_normal(shape, np.float32) for shape in ((784, 256), (256,), (256, 10), (10,))]
+    batch = rng.standard_normal((128, 784), np.float32), np.eye(10, dtype=np.float32)[rng.integers(10, size=128)]
+    first, data = list(map(convert, start)), list(map(convert, batch))
+
+    def train() -> Any:
+        weights = first
+        for _ in range(200):
+            weights = step(weights, *data)
+        return np.asarray(weights[-1])
+
+    return train
+
+
 def training() -> Iterator[Result]:
-    """A step of SGD on a 784-256-10 MLP with a batch of 128."""
     import jax
     import tensorflow as tf
-
-    rng = np.random.default_rng(0)
-    shapes = (784, 256), (256,), (256, 10), (10,)
-    start = [0.05 * rng.standard_normal(shape, np.float32) for shape in shapes]
-    batch = rng.standard_normal((128, 784), np.float32), np.eye(10, dtype=np.float32)[rng.integers(10, size=128)]
-
-    def loss(nn: Any, total: Any, weights: Any, x: Any, y: Any) -> Any:
-        w1, b1, w2, b2 = weights
-        return total(y * nn.log_softmax(nn.relu(x @ w1 + b1) @ w2 + b2)) * (-1 / 128)
 
     def tf_grad(weights: Any, x: Any, y: Any) -> Any:
         with tf.GradientTape() as tape:
             tape.watch(weights)
-            value = loss(tf.nn, tf.reduce_sum, weights, x, y)
+            value = _loss(tf.nn, tf.reduce_sum, weights, x, y)
         return tape.gradient(value, weights)
 
-    def stepper(grad: Any) -> Any:
-        return lambda weights, x, y: [w - 0.1 * g for w, g in zip(weights, grad(weights, x, y), strict=True)]
-
-    def trainer(step: Any, convert: Any) -> Any:
-        first, data = list(map(convert, start)), list(map(convert, batch))
-
-        def train() -> Any:
-            weights = first
-            for _ in range(200):
-                weights = step(weights, *data)
-            return np.asarray(weights[-1])
-
-        return train
-
-    step = stepper(eg.grad(partial(loss, eg.nn, eg.sum)))
     runs = [
-        trainer(step, eg.asarray),
-        trainer(stepper(tf_grad), tf.constant),
-        trainer(eg.function(step), eg.asarray),
-        trainer(jax.jit(stepper(jax.grad(partial(loss, jax.nn, jax.numpy.sum)))), jax.numpy.asarray),
+        trainer(eagre_step(), eg.asarray),
+        trainer(_stepper(tf_grad), tf.constant),
+        trainer(eg.function(eagre_step()), eg.asarray),
+        trainer(jax.jit(_stepper(jax.grad(partial(_loss, jax.nn, jax.numpy.sum)))), jax.numpy.asarray),
     ]
     for run in runs[1:]:
         np.testing.assert_allclose(run(), runs[0](), atol=1e-3)

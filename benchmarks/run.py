@@ -11,6 +11,7 @@ TOPICS = (  # files beside this one, each with a list named BENCHMARKS
     "programs",
     "peers",
     "parallel",
+    "recovery",
     "system",
 )
 BENCHMARKS = {

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Result(NamedTuple):
@@ -32,7 +32,9 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def medians(*contenders: Callable[[], object], rounds: int, per: int = 1, rest: float = 0.0) -> list[float]:
+def medians(
+    *contenders: Callable[[], object], rounds: int, per: int = 1, rest: float = 0.0, middle: Any = statistics.median
+) -> list[float]:
     """Each contender's median time, after two rounds of warming up.
 
     `rest` lets one contender's spinning threads and frees end before the next starts.
@@ -42,4 +44,4 @@ def medians(*contenders: Callable[[], object], rounds: int, per: int = 1, rest: 
         for contender, samples in zip(contenders, times, strict=True):
             time.sleep(rest)
             samples.append(seconds(contender) / per)
-    return [statistics.median(samples[2:]) for samples in times]
+    return [middle(samples[2:]) for samples in times]

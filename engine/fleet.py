@@ -64,9 +64,10 @@ class Fleet:
         held = Counter({lane.device: 0 for lane in lanes if lane.started})
         records = (lease.record for lease in list(self._sender.live.values()))
         for (index, code), count in Counter((record[LANE], record[STEP]) for record in records).items():
-            outputs = Step.decode(code).outputs
+            step = Step.decode(code)
+            specs = step.inputs[:1] if step.op == "broadcast_to" else step.outputs  # that view may look far larger
             for member in lanes[index].members:
-                held[member.device] += count * sum(spec.nbytes for spec in outputs) // len(outputs)
+                held[member.device] += count * sum(spec.nbytes for spec in specs) // len(specs)
         return held
 
     def store_bytes(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from eagre.actors import ledger
+from eagre.actors import ledger, nodes
 from eagre.actors import scheduler_state as events
 from eagre.actors.placement import Question
 from eagre.devices.failures import Failure
@@ -175,3 +175,19 @@ def test_a_device_is_given_up_only_after_many_deaths_in_a_row_without_progress(s
     fruitless = [True] * (events.MAX_FRUITLESS - 1) + [False] + [True] * events.MAX_FRUITLESS
     verdicts = [answer(state, events.DeviceDied(LOCAL[0], *death)) for death in enumerate(fruitless)]
     assert [verdict.hopeless for verdict in verdicts] == [False] * (len(fruitless) - 1) + [True]
+
+
+def test_a_lost_device_moves_to_the_node_with_most_room_and_a_gpu_to_a_free_card():
+    gone, small, large = nodes.Node("a", "a", 1, 50), nodes.Node("b", "b", 2, 10), nodes.Node("c", "c", 0, 100)
+
+    def device(node, name):
+        return nodes.DeviceInfo(parse_name(name), node, simulated=False, share=1)
+
+    cpu, gpu = device(gone, "CPU:0"), device(gone, "GPU:0")
+    assert nodes.new_home(cpu, 10, [small, large], []).node == large
+    assert nodes.new_home(cpu, 10, [small, large], [(device(large, "CPU:0"), 95)]).node == small
+    assert nodes.new_home(cpu, 101, [small, large], []) is None
+    used = [(device(small, "GPU:1"), 0)]
+    moved = nodes.new_home(gpu, 10**12, [small, large], used)
+    assert (moved.name, moved.node, moved.card_number) == (gpu.name, small, 0)
+    assert nodes.new_home(gpu, 0, [small, large], [*used, (moved, 0)]) is None

@@ -6,6 +6,7 @@ that point, so a device needs only its own part and its own later batches.
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ MAX_PINNED_BYTES = 2 << 30
 _STORE_SHARE = 4  # of the object store, for the log; as much again for a checkpoint, and for the next in the making
 _BUSY_SECONDS = 300  # of work, which is about the most that a replay repeats
 _PATIENCE_SECONDS = 10  # one slow device holds up a caller with a full log no longer than this
-_MAX_ATTEMPTS = 5  # if saving the values is what kills a device, they are given up
+_MAX_DEATHS = 8  # if saving the values is what kills a device, they are given up
 _logger = logging.getLogger("eagre")
 
 
@@ -49,7 +50,8 @@ class Checkpoints:
     def __init__(self, sender: Sender, fleet: Fleet, *, keeps_values: bool) -> None:
         self._sender, self._fleet, self._keeps_values = sender, fleet, keeps_values
         self._attempt: Attempt | None = None
-        self._attempts = 0
+        self._deaths: Counter[Lane] = Counter()  # during attempts, since the last that succeeded
+        self._resting = False  # after a failed attempt, until the survey has looked for its cause
         self._uploads: dict[Lane, frozenset[int]] = {}  # the keys in the checkpoint that are uploads
         self._busy = 0.0
         self._warned = False
@@ -57,7 +59,7 @@ class Checkpoints:
 
     def survey(self, elapsed: float) -> None:
         """The part of the accounts that is too slow to do after every batch."""
-        sender = self._sender
+        sender, self._resting = self._sender, False
         if self._keeps_values and any(lane.flight.calls for lane in sender.lanes):
             self._busy += elapsed
         if sender.history.recent:
@@ -65,7 +67,7 @@ class Checkpoints:
             self.pinned_budget = min(MAX_PINNED_BYTES, self._fleet.store_bytes() // _STORE_SHARE)
 
     def tend(self) -> None:
-        if self._attempt is None and (self._fullness() > 1 / 2 or self._busy > _BUSY_SECONDS):
+        if not (self._attempt or self._resting) and (self._fullness() > 1 / 2 or self._busy > _BUSY_SECONDS):
             self.begin()
 
     def blocker(self) -> Callable[[], None] | None:
@@ -89,14 +91,14 @@ class Checkpoints:
                 lane.cancellations = []
             return
         lanes = [lane for lane in sender.lanes if lane.started]
-        self._attempts += 1
-        room = self._room() // max(len(lanes), 1) if self._attempts <= _MAX_ATTEMPTS else 0
-        parts = [self._ask(lane, room) for lane in lanes]
+        room = self._room() // max(len(lanes), 1)
+        parts = [self._ask(lane, room if self._deaths[lane] < _MAX_DEATHS else 0) for lane in lanes]
         self._attempt = Attempt(len(sender.history.recent), parts, time.monotonic())
         sender.cluster.in_background(partial(self._secure, self._attempt))
 
-    def abandon(self) -> None:
-        """After a death. The last checkpoint and the log are still whole."""
+    def abandon(self, dead: Lane) -> None:
+        """The last checkpoint and the log are still whole."""
+        self._deaths[dead] += self._attempt is not None or self._resting
         self._attempt = None
 
     def _room(self) -> int:
@@ -147,6 +149,7 @@ class Checkpoints:
             return
         self._attempt = None
         if snapshots is None or len(snapshots) < len(attempt.parts):
+            self._resting = True
             return
         history, checkpoint = self._sender.history, {}
         for part, snapshot in zip(attempt.parts, snapshots, strict=True):
@@ -156,7 +159,7 @@ class Checkpoints:
             lane.cancellations = [later for later in lane.cancellations if later.call.number > part.call.number]
             self._warn_of_unsaved(lane, whole)
         history.cut(attempt.segments, checkpoint)
-        self._attempts = 0
+        self._deaths.clear()
 
     def _warn_of_unsaved(self, lane: Lane, snapshot: Snapshot) -> None:
         unsaved = sum(isinstance(view, View) and not _is_saved(view, snapshot) for view in snapshot.values.values())

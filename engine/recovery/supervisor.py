@@ -77,7 +77,7 @@ class Supervisor:
         """Deals with the death that ended a call. Returns why the device's values are lost, unless they are rebuilt."""
         lane = call.lane
         if not call.is_stale:
-            self.checkpoints.abandon()
+            self.checkpoints.abandon(lane)
             verdict = self._scheduler.ask(events.DeviceDied(lane.device, lane.epoch, self._was_fruitless(lane)))
             devices, moves = self._fleet.devices, self._has_lost_its_node(lane)
             if not self.recovery or cause.startswith(NO_START):

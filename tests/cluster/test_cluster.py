@@ -1,19 +1,21 @@
 """A real Ray cluster on loopback: a head without CPUs, and two workers. The tests run in order and change it."""
 
 import contextlib
+import os
 import pathlib
 import shutil
-import time
+import signal
 
 import numpy as np
 import pytest
 import ray
+from helpers import eventually
 from ray.cluster_utils import Cluster
 
 import eagre as eg
 from eagre.actors.private_ray import quiet_start
 
-NODE = {"object_store_memory": 200 << 20}
+NODE = {"object_store_memory": 200 << 20, "memory": 100 << 20}
 TASK = "/job:worker/replica:0/task:"
 
 
@@ -158,16 +160,41 @@ def test_a_node_without_this_eagre_says_so(cluster, context, tmp_path, fault):
     cluster.remove_node(node)
 
 
-def test_a_lost_node_fails_its_tensors_and_keeps_the_numbers(cluster, context):
-    doomed, spared = (eg.ones(3, device=f"/job:worker/task:{task}").wait() for task in (0, 1))
-    with eg.device(doomed.device):
+def lose_node_of(cluster, tensor):
+    with eg.device(tensor.device):
         id = node_id().item()
+        pid = next(row.pid for row in eg.context().status() if row.device == tensor.device)
     cluster.remove_node(next(node for node in cluster.worker_nodes if node.node_id == id), allow_graceful=False)
-    with pytest.raises(eg.errors.UnavailableError, match="task:0"):
-        for _ in range(300):  # the device outlives its node's raylet for a moment
-            doomed.numpy(timeout=60)
-            time.sleep(0.1)
-    assert (spared + 1).tolist() == [2, 2, 2] and spared.device in [d.name for d in context.list_logical_devices()]
+    with contextlib.suppress(ProcessLookupError):  # a real node would take the device with it at once
+        os.kill(pid, signal.SIGKILL)
+    return id
+
+
+def test_a_lost_nodes_device_is_rebuilt_elsewhere_under_its_name(cluster, context, caplog):
+    name, sizes = f"{TASK}0/device:CPU:0", (10, 1_000_000)
+    with eg.device(name):
+        saved = [eg.arange(size, dtype=eg.float64) for size in sizes]
+    runtime = context._runtime
+    runtime.sender.run(runtime.supervisor.checkpoints.begin)
+    assert eventually(lambda: runtime.sender.history.checkpoint)
+    doomed = [(x.to_device("/job:worker/task:1") + 1).to_device(name) + x for x in saved]
+    spared = [x.to_device("/job:worker/task:1") for x in doomed]
+    id = lose_node_of(cluster, doomed[0])
+    for x, size in zip(doomed + spared, sizes * 2, strict=True):
+        np.testing.assert_array_equal(x.numpy(timeout=60), 2 * np.arange(size) + 1)
+    with eg.device(name):
+        assert node_id().item() != id and (doomed[0] + 1).device == name
+    assert "being rebuilt on the node" in caplog.text
+
+
+def test_without_room_a_lost_nodes_tensors_fail_and_the_rest_go_on(cluster, context):
+    vast = eg.ones(NODE["memory"] + 1, dtype=eg.int8, device="/job:worker/task:1").wait()
+    spared = eg.ones(3, device="CPU:0")
+    lose_node_of(cluster, vast)
+    with pytest.raises(eg.errors.UnavailableError, match=r"task:1.*no other has room"):
+        vast.wait(timeout=60)
+    assert (spared + 1).tolist() == [2, 2, 2]
+    assert vast.device not in [device.name for device in context.list_logical_devices()]
 
 
 def test_ray_client_is_refused_with_advice():

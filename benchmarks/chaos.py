@@ -1,0 +1,149 @@
+"""Kills devices and the scheduler at random moments, and checks that nothing but the time changes.
+
+Usage: python benchmarks/chaos.py [KILLS]
+"""
+
+import faulthandler
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import psutil
+
+import eagre as eg
+
+DEVICES = "CPU:0", "CPU:1"
+HANG_SECONDS = 300  # for one run
+LOG_BYTES = 2 << 20  # a twelfth of the usual, so that kills also meet checkpoints
+
+
+def training() -> list[Any]:
+    """Data-parallel SGD with variables, dropout, a traced step and an all-reduce."""
+    rng, pd = np.random.default_rng(0), eg.ParallelDevice(DEVICES)
+    eg.context().set_global_seed(0)
+    with pd:
+        weights = [eg.Variable(0.1 * rng.standard_normal(shape, np.float32)) for shape in ((256, 128), (128, 1))]
+
+    def loss(weights: Any, x: Any, y: Any) -> Any:
+        hidden = eg.tanh(x @ weights[0])
+        return eg.mean(((hidden * (eg.random.uniform(hidden.shape) > 0.1)) @ weights[1] - y) ** 2)
+
+    @eg.function
+    def step(x: Any, y: Any) -> Any:
+        with pd:
+            value, gradients = eg.collective.all_reduce(eg.value_and_grad(loss)(weights, x, y), "mean")
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.assign_sub(0.05 * gradient)
+        return value
+
+    losses = []
+    for number in range(400):
+        x = rng.standard_normal((256, 256), np.float32)
+        value = step(pd.shard(x), pd.shard(np.sin(x[:, :1])))
+        if number % 20 == 0:
+            losses.append(pd.unpack(value)[0].numpy())
+    assert losses[-1] < losses[0]
+    return [*losses, *eg.get([pd.unpack(weight) for weight in weights])]
+
+
+def solver() -> list[Any]:
+    """Conjugate gradients, op by op, with half of the matrix's rows on each device."""
+    factor = np.random.default_rng(0).standard_normal((600, 600))
+    matrix = factor @ factor.T + 0.01 * np.eye(600)
+    halves = [eg.asarray(half, device=device) for half, device in zip(np.split(matrix, 2), DEVICES, strict=True)]
+    r = p = eg.ones(600, dtype=eg.float64, device=DEVICES[0])
+    x, rr, residuals = eg.zeros_like(r), r @ r, []
+    for number in range(1500):
+        q = eg.concat([(half @ p).to_device(DEVICES[0]) for half in halves])
+        alpha = rr / (p @ q)
+        x, r = x + alpha * p, r - alpha * q
+        rr, before = r @ r, rr
+        p = r + rr / before * p
+        if number % 50 == 0:
+            residuals.append(rr.numpy())
+    np.testing.assert_allclose(matrix @ x.numpy(), 1, atol=1e-3)
+    return [*residuals, x.numpy()]
+
+
+class Killer(threading.Thread):
+    """Sends SIGKILL to a process of this context's, at a random moment after it has come up."""
+
+    def __init__(self, context: eg.Context, kills: int) -> None:
+        super().__init__(daemon=True)
+        self._context, self._kills, self._draw = context, kills, random.Random(kills)
+        self.victims: Counter[str] = Counter()
+
+    def run(self) -> None:
+        while self.victims.total() < self._kills:
+            pids = [row.pid for row in self._context.status() if row.pid]
+            time.sleep(self._draw.uniform(0, 1.5))
+            if self._draw.random() < 0.15:
+                eg.testing.kill_scheduler()
+                self.victims["the scheduler"] += 1
+            elif pids and psutil.pid_exists(pid := self._draw.choice(pids)):
+                os.kill(pid, signal.SIGKILL)
+                self.victims["a device"] += 1
+
+
+def timed(program: Callable[[], list[Any]]) -> tuple[list[bytes], float]:
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+    start = time.perf_counter()
+    results = [np.asarray(result).tobytes() for result in program()]
+    eg.async_wait()
+    faulthandler.cancel_dump_traceback_later()
+    return results, time.perf_counter() - start
+
+
+def under_fire(program: Callable[[], list[Any]], kills: int) -> None:
+    expected, calm = timed(program)
+    killer, times = Killer(eg.context(), kills), []
+    killer.start()
+    while killer.is_alive():
+        results, seconds = timed(program)
+        if results != expected:
+            sys.exit(f"{program.__name__}: run {len(times) + 1} ended with other bits")
+        times.append(seconds)
+    if killer.victims.total() < kills:
+        sys.exit("the killing stopped early")
+    victims = ", ".join(f"{count} of {victim}" for victim, count in killer.victims.items())
+    print(f"{program.__name__}: {len(times)} runs ended with the same bits, through {kills} kills ({victims}).")
+    print(f"  A run takes {calm:.1f} s, and a kill added {(sum(times) - len(times) * calm) / kills:.1f} s.", flush=True)
+
+
+def uploads() -> None:
+    runtime, data, most = eg.context()._runtime, np.ones(25_000_000, np.float32), 0
+    total = eg.zeros(())
+    for _ in range(200):
+        total += eg.asarray(data)[0]
+        most = max(most, runtime.sender.history.pinned)
+    budget = runtime.supervisor.checkpoints.pinned_budget
+    print(f"200 uploads of 100 MB: the log held at most {most / 1e6:.0f} MB of its {budget / 1e6:.0f} MB.")
+    if float(total) != 200 or most > budget:
+        sys.exit("the uploads went wrong")
+
+
+def main(kills: int) -> None:
+    logging.getLogger("eagre").setLevel(logging.ERROR)
+    context = eg.init(cpu_devices=len(DEVICES), gpus=0)
+    uploads()
+    context._runtime.sender.history.budget = LOG_BYTES
+    under_fire(training, kills // 2)
+    under_fire(solver, kills - kills // 2)
+    family = psutil.Process().children(recursive=True)
+    eg.shutdown()
+    _, left = psutil.wait_procs(family, timeout=10)
+    if left := [process for process in left if process.status() != psutil.STATUS_ZOMBIE]:
+        sys.exit(f"these processes were left: {left}")
+    print("No process was left.")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 100)
