@@ -147,6 +147,8 @@ def parallel_costs() -> Iterator[Result]:
         for name, collective in collectives.items():
             many, few = (_callers_seconds(partial(_repeated, collective, one, 10), 10) for one in ones)
             yield Result(f"the caller's cost per {name}, on 8", many, "on 2", few, None)
+            if collective is all_reduce:  # 3 rounds of 8 calls, and 1 of 2
+                yield Result("the same, for each of its Ray calls", many / 24, "on 2", few / 2, None)
 
 
 BENCHMARKS = [all_reduces, parallel_scaling, parallel_costs]

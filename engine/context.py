@@ -190,7 +190,7 @@ class Context:
     def _lane(self, device: str | DeviceRecord) -> Lane:
         name = parse_name(name_text(device))
         if name.type == PARALLEL:
-            raise ValueError(f"Allocator stats not available for {name}, a parallel device; ask one of its components")
+            raise ValueError(f"name a component of the parallel device {name}. Allocator stats not available for it")
         if name.number is None:
             raise malformed(name_text(device))
         name = name.within(LOCAL_CPU._replace(job=name.job or LOCAL_JOB))

@@ -51,7 +51,8 @@ class Lane:
     def __init__(self, index: int, device: str) -> None:
         self.index = index
         self.device = device
-        self.groups: list[Group] = []  # that it is a member of
+        self.is_grouped = False  # it is a group, or a member of one
+        self._behind: list[Group] = []  # its groups that have been given entries since it last looked
         self.kernels: dict[str, bytes] = {}  # of the custom ops placed here; any thread may add one
         self.kernel_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by op
         self.defined: set[str] = set()  # the kernels and variants that this epoch has been sent
@@ -102,9 +103,11 @@ class Lane:
 
     def catch_up(self) -> None:
         """Takes what its groups have been given, which keeps all its entries in program order."""
-        for group in self.groups:
-            if group.entries:
-                group.spread()
+        if self._behind:
+            for group in self._behind:
+                if group.entries:
+                    group.spread()
+            self._behind.clear()
 
     def loss_of(self, id: int) -> Failure | None:
         """Why a value is gone, if it died with an earlier epoch."""
@@ -144,8 +147,8 @@ class Group(Lane):
         super().__init__(index, name)
         self._members = tuple(members)
         self.is_gpu = any(member.is_gpu for member in members)
-        for member in members:
-            member.groups.append(self)
+        for lane in (self, *members):
+            lane.is_grouped = True
 
     @property
     def members(self) -> tuple[Lane, ...]:
@@ -154,6 +157,12 @@ class Group(Lane):
     def has_ops(self) -> bool:
         """Never, as it sends no batch of its own."""
         return False
+
+    def add(self, entry: Entry) -> None:
+        if not self.entries:
+            for member in self._members:
+                member._behind.append(self)
+        self.entries.append(entry)
 
     def spread(self) -> None:
         """Hands its entries to its members."""

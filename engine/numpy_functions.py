@@ -72,9 +72,13 @@ def _allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e
     return eg.all(_isclose(a, b, rtol, atol, equal_nan))
 
 
+def _sizes(x: Any) -> tuple[int, ...]:
+    return tuple(map(x._length, range(x.ndim))) if isinstance(x, Tensor) else x.shape
+
+
 def _array_equal(a1: TensorLike, a2: TensorLike) -> Tensor:
     a1, a2 = _wide(a1), _wide(a2)
-    return eg.all(eg.equal(a1, a2)) if a1.shape == a2.shape else eg.asarray(False)
+    return eg.all(eg.equal(a1, a2)) if _sizes(a1) == _sizes(a2) else eg.asarray(False)
 
 
 def _wide(x: TensorLike) -> TensorLike:
@@ -112,13 +116,13 @@ def _average(a: TensorLike, axis: int | None = None, weights: TensorLike = None,
         if axis is None or weights.shape != (a.shape[axis],):
             raise ValueError(f"average: weights of shape {weights.shape} fit neither {a.shape} nor its axis {axis}")
         weights = weights[(..., *[None] * (a.ndim - 1 - axis % a.ndim))]
-    weights = eg.broadcast_to(weights, a.shape)
+    weights = eg.broadcast_to(weights, _sizes(a))
     return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
 
 
 def _median(a: Tensor, axis: int | None = None) -> Tensor:
     ordered = eg.sort(a.ravel() if axis is None else eg.moveaxis(a, axis, -1))
-    count = ordered.shape[-1]
+    count = ordered._length(-1)
     middle = ordered[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
     return eg.where(eg.isnan(ordered[..., -1:]).any(-1), math.nan, middle)  # NaN sorts last
 
@@ -127,7 +131,7 @@ def _cov(m: TensorLike, y: TensorLike = None, rowvar: bool = True, *, ddof: int 
     parts = [eg.asarray(_wide(x)) for x in (m, y) if x is not None]
     rows = eg.concat([x.T if x.ndim > 1 and not rowvar else _at_least(2, x) for x in parts])
     centred = rows - rows.mean(1, keepdims=True)
-    return (centred @ centred.T.conj() / (rows.shape[1] - ddof)).squeeze()
+    return (centred @ centred.T.conj() / (rows._length(1) - ddof)).squeeze()
 
 
 def _corrcoef(x: TensorLike, y: TensorLike = None, rowvar: bool = True) -> Tensor:

@@ -129,7 +129,7 @@ class Sender:
             self._caretaker.start(lane)
         lane.catch_up()
         batch = Batch(self.client, lane.sent + 1, lane.entries, request, *self._changed_kernels(lane))
-        payload = batch.encode(bundled=bool(lane.groups))
+        payload = batch.encode(bundled=lane.is_grouped)
         reply = self.cluster.run(lane.device, payload, lane.imports and sources_of(lane.imports))
         if lane.entries or export or batch.definitions or batch.forgotten:
             self.history.add(Segment(lane, batch.number, next(self.ids), payload, lane.imports, export))
@@ -213,7 +213,7 @@ class Sender:
         entries = self.log[:count]
         del self.log[:count]
         # A lane is listed before any op names it.
-        queues = [lane.add if lane.groups else lane.entries.append for lane in self.lanes]
+        queues = [lane.add if lane.is_grouped else lane.entries.append for lane in self.lanes]
         release = self.live.pop
         for entry in entries:
             if type(entry) is tuple:

@@ -129,8 +129,14 @@ class Tensor(ArrayMethods):
     def __len__(self) -> int:
         if self.ndim == 0:
             raise TypeError("a scalar tensor has no len() and cannot be iterated")
-        if (length := self.shape[0]) is None:
-            raise reading.disagreement(self._value, "length")
+        return self._length(0)
+
+    def _length(self, axis: int) -> int:
+        """The size of one axis, for code that needs it as a number. It waits only if that size is unknown."""
+        known = self._spec.shape
+        length: Any = None if known is None else known[axis]
+        if length is None and (length := self.shape[axis]) is None:
+            raise reading.disagreement(self._value, f"size of axis {axis}")
         return length
 
     def __iter__(self) -> Iterator[Tensor]:

@@ -1,8 +1,10 @@
 """The parallel device over two CPUs: tensors, variables, functions, gradients and bad input."""
 
 import asyncio
+import pickle
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -104,7 +106,8 @@ def test_components_may_differ_in_shape_rank_and_dtype(pd, either_mode):
     assert parts(pd, eg.sum(ragged)) == [3, 6]
     mixed = pd.pack([1.0, [1.0, 2.0]])
     assert (eg.size(mixed).shape, parts(pd, eg.size(mixed)), parts(pd, mixed + 1)) == ((), [1, 2], [2, [2, 3]])
-    for ask in (lambda: mixed.shape, lambda: len(ragged), lambda: ragged.size, lambda: pd.pack([1, 1.0]).dtype):
+    sizes = (lambda f=f: f(ragged) for f in (len, np.size, eg.unstack, np.median, lambda x: np.array_equal(x, x)))
+    for ask in (lambda: mixed.shape, lambda: pd.pack([1, 1.0]).dtype, *sizes):
         with pytest.raises(InvalidArgumentError, match=rf"on component 0 \({CPU0}\); .* on component 1 \({CPU1}\)"):
             ask()
 
@@ -148,6 +151,20 @@ def test_memory_is_counted_on_the_components_and_freed(pd, ctx):
     assert [meter() for meter in gained] == [0, 0]
     with pytest.raises(ValueError, match="Allocator stats not available"):
         ctx.get_memory_info(pd.name)
+
+
+def test_a_parallel_device_belongs_to_its_context_and_keeps_it_alive(ctx):
+    context = eg.Context(gpus=0)
+    with context.as_default():
+        pd = eg.ParallelDevice(["CPU:0"])
+    with pd:
+        assert eg.context() is context
+    assert eg.context() is ctx
+    with pytest.raises(InvalidArgumentError, match="not a parallel device of this tensor's context"):
+        eg.ones(1, device=pd.name)
+    watched = weakref.ref(context)
+    del context, pd
+    assert watched() is None
 
 
 def test_each_component_draws_differently_and_repeatably(pd, ctx):
@@ -452,6 +469,7 @@ def test_misuse_is_refused_at_the_call(pd):
             lambda: asyncio.run(_read(x)),
         ],
         "sum of bool components": [lambda: all_reduce(x > 1)],
+        "cannot be pickled": [lambda: pickle.dumps(pd)],
         "pairs of": [lambda: permute(x, [0, 1])],
         "a list with a value": [lambda: pd.pack(3)],
     }

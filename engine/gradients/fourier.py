@@ -20,7 +20,7 @@ def _axes(x: Tensor, s: Any, axes: Any) -> tuple[int, ...]:
 def _length(x: Tensor, axis: int) -> int:
     """A transform's length is an attribute, so it cannot stay on the device. Other sizes can."""
     size = known_shape(x)[axis]
-    return x.shape[axis] if size is None else size
+    return x._length(axis) if size is None else size
 
 
 def _resized(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -72,7 +72,7 @@ def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, include_init
         return padded(items, -1, 0, distance)[..., distance:]
 
     factors, reach = ahead(rows, 1), 1
-    while reach < rows.shape[-1]:
+    while reach < rows._length(-1):
         total, factors, reach = total + factors * ahead(total, reach), factors * ahead(factors, reach), 2 * reach
     return eg.moveaxis(_products_before(rows) * total, -1, axis)
 

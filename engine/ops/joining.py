@@ -63,8 +63,7 @@ def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis. Their number is needed now, so this waits if it is unknown."""
     x = creation.asarray(x)
     axis = axis_in(arguments.integer(axis, "an axis"), x.ndim)
-    count = x._spec.shape[axis]
-    count = x.shape[axis] if count is None else count
+    count = x._length(axis)
     return tuple(apply(UNSTACK, x, axis=axis, count=count)) if count else ()
 
 

@@ -48,6 +48,9 @@ class ParallelDevice:
     def __repr__(self) -> str:
         return f"<eagre.ParallelDevice {described(self._group)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a ParallelDevice belongs to its context and cannot be pickled; pass pd.components or len(pd)")
+
     def __enter__(self) -> Self:
         outer = scope.current_scope.get().device
         if outer is not None and outer.type == PARALLEL:

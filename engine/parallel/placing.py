@@ -18,7 +18,7 @@ def described(group: Lane) -> str:
 
 
 def group_named(runtime: Runtime, name: DeviceName | str, op: str) -> Group:
-    for lane in runtime.sender.lanes:
+    for lane in reversed(runtime.sender.lanes):  # a group comes after its members
         if type(lane) is Group and lane.device == str(name):
             return lane
     raise InvalidArgumentError(f"cannot be placed: {name} is not a parallel device of this tensor's context", op)
