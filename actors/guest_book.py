@@ -23,6 +23,13 @@ class GuestLeft(NamedTuple):
     client: str
 
 
+class TaskEnded(NamedTuple):
+    """The guest stays for its worker's next task, which must not get the failures of ops with lower ids."""
+
+    client: str
+    below: int
+
+
 class DevicesAsked(NamedTuple):
     """Answered with the owner's `DeviceInfo`s."""
 
@@ -45,7 +52,7 @@ class Orders(NamedTuple):
     tasks: int  # how many guests are expected to leave soon
 
 
-GuestEvent: TypeAlias = GuestArrived | GuestLeft | DevicesAsked | DeviceWanted | OrdersAsked
+GuestEvent: TypeAlias = GuestArrived | GuestLeft | TaskEnded | DevicesAsked | DeviceWanted | OrdersAsked
 QUESTIONS = DevicesAsked, DeviceWanted, OrdersAsked
 
 
@@ -53,6 +60,7 @@ class GuestBook:
     def __init__(self, ledgers: MutableMapping[str, Ledger], running: Container[str]) -> None:
         self._ledgers, self._running = ledgers, running
         self._guests: dict[str, bool] = {}
+        self._ended_below: dict[str, int] = {}
         self._wanted: set[str] = set()
         self._unread: list[Unread] = []
 
@@ -61,9 +69,24 @@ class GuestBook:
 
     def leave(self, client: str) -> None:
         self._guests.pop(client, None)
+        self._ended_below.pop(client, None)
         ledger = self._ledgers.pop(client, None)
         if ledger is not None and (failure := ledger.earliest()) is not None:
             self._unread.append((failure, len(ledger)))
+
+    def end_task(self, client: str, below: int) -> None:
+        self._ended_below[client] = below
+        self.take_over(client)
+
+    def take_over(self, client: str) -> None:
+        """Moves the failures of a client's ended tasks from its ledger to the owner's orders."""
+        if client not in self._ended_below or (ledger := self._ledgers.get(client)) is None:
+            return
+        ids = [id for id in ledger.unread_ids() if id < self._ended_below[client]]
+        if ids and (failure := ledger.earliest()) is not None:
+            self._unread.append((failure, len(ids)))
+        for id in ids:
+            ledger.mark_read(id)
 
     def want(self, device: str) -> None:
         if device not in self._running:

@@ -139,6 +139,7 @@ class SchedulerState:
             case OpsFailed(failures):
                 for failure in failures:
                     self._ledgers[failure.client].report(failure)
+                self._guests.take_over(failures[0].client)
                 return [*self._call_off(failures), Answer(self._ledgers[failures[0].client].unread_ids())]
             case FailureRead(client, id):
                 self._ledgers[client].mark_read(id)
@@ -154,6 +155,8 @@ class SchedulerState:
                 self._guests.arrive(client, stays)
             case guests.GuestLeft(client):
                 self._guests.leave(client)
+            case guests.TaskEnded(client, below):
+                self._guests.end_task(client, below)
             case guests.DevicesAsked():
                 return [Answer(self._details)]
             case guests.DeviceWanted(device):

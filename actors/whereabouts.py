@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from types import FrameType
 from typing import Any, Literal
 
@@ -19,6 +20,16 @@ def role() -> Literal["program", "task", "actor"]:
     if (worker := _worker()) is None or worker.mode != sys.modules["ray"].WORKER_MODE:
         return "program"
     return "task" if worker.actor_id.is_nil() else "actor"
+
+
+def task_id() -> object | None:
+    """Of the task that runs on this thread; `None` on the threads that a task has started."""
+    return _worker().current_task_id if threading.current_thread() is threading.main_thread() else None
+
+
+def is_between_tasks() -> bool:
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    return role() == "task" and main is not None and main.f_code.co_name == "main_loop"
 
 
 def is_serializing() -> bool:

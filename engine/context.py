@@ -228,10 +228,10 @@ def context() -> Context:
     return current_context.get() or (_visited and _visited()) or _default or _default_context({})
 
 
-def visit(context: Context, *, for_good: bool) -> None:
-    """Puts a context in the place of the default one, for good or for as long as something else refers to it."""
+def visit(visited: Callable[[], Context | None]) -> None:
+    """Whenever `visited` gives a context, that takes the place of the default one."""
     global _visited
-    _visited = (lambda: context) if for_good else weakref.ref(context)
+    _visited = visited
 
 
 def _default_context(options: dict[str, Any]) -> Context:

@@ -20,6 +20,15 @@ class GuestContext(Context):
     def __init__(self, invitation: Invitation) -> None:
         super().__init__(**vars(invitation.options))
         self._invitation = invitation
+        self._task: object | None = None  # the last to be passed one of its tensors
+
+    def _serve_this_task(self) -> None:
+        """Makes it the default context, but neither keeps it alive nor leaves it to a task that was passed nothing."""
+        task, reference = whereabouts.task_id() or self._task, weakref.ref(self)
+        if task != self._task and isinstance(self._started, GuestRuntime):
+            self._started.tasks.end_task()
+        self._task = task
+        contexts.visit(lambda: reference() if whereabouts.task_id() in (task, None) else None)
 
     def _make_runtime(self) -> Runtime:
         return GuestRuntime(self._options, self._invitation)
@@ -49,5 +58,8 @@ def context_for(invitation: Invitation) -> Context | None:
         return None
     if context is None:
         context = _known[invitation.owner] = GuestContext(invitation)
-    contexts.visit(context, for_good=role == "actor")
+    if role == "actor":
+        contexts.visit(lambda: context if context._is_open else None)
+    else:
+        context._serve_this_task()
     return context

@@ -14,6 +14,7 @@ from eagre.devices.failures import Failure
 from eagre.devices.parcels import Invitation
 from eagre.engine.fleet import Fleet
 from eagre.engine.flight import Call
+from eagre.engine.guests.tasks import TaskWatch
 from eagre.engine.lane import Lane, Shipment
 from eagre.engine.options import Options
 from eagre.engine.recovery.supervisor import Supervisor
@@ -144,6 +145,8 @@ class GuestRuntime(Runtime):
         self.scheduler = GuestLink(self.sender)
         self.fleet = GuestFleet(self.sender, self.scheduler, cluster)
         self.supervisor = GuestSupervisor(self.sender, self.scheduler, self.fleet, self._note_change)
+        self.tasks = TaskWatch(self.sender, self.scheduler)
+        self.supervisor.chores.append(self.tasks.survey)
 
     def invite(self) -> Invitation:
         return self._invitation._replace(options=self.options)
