@@ -64,9 +64,8 @@ class Registry:
             task = (matches[0] if matches else LOCAL_CPU)._replace(number=None)
             for device in self._fallbacks(task, name.type):
                 if self._has_kernel(device, question):
-                    return Placement(
-                        device, f"{reason}, by soft placement: {problem}", self._unused(name, matches, device)
-                    )
+                    why = f"{reason}, by soft placement: {problem.partition(';')[0]}"  # without the list of kernels
+                    return Placement(device, why, self._unused(name, matches, device))
         if not matches:
             problem += f"; the devices are {_listed(self._devices())}"
         return Placement(None, problem)

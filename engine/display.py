@@ -123,6 +123,7 @@ def _items(tensor: Tensor, deadline: Deadline) -> str:
     beside = Beside(tensor._value.kind)
     edges = apply(GETITEM, tensor, *np.ix_(*kept), pattern=(OPERAND,) * len(kept), device=beside)
     try:
-        return np.array2string(edges.numpy(deadline.remaining()), threshold=0)
+        # At NumPy's usual width, each row's six floats would spill onto a second line.
+        return np.array2string(edges.numpy(deadline.remaining()), max(options["linewidth"], 100), threshold=0)
     except DeadlineExceededError:
         return "(the device is busy with later ops)"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from eagre.engine import html
 
 _HEIGHT, _STEP, _GAP, _MARGIN = 36, 60, 14, 4  # in pixels: a box, a layer, between neighbours, around it all
-_LETTER = 6.8
+_LETTER = 7.5
 _MAX_LETTERS = 32
 _SWEEPS = 4
 _GREY = "#888888"
@@ -39,7 +39,7 @@ def draw(boxes: Mapping[Any, Box]) -> html.Markup:
     if not boxes:
         return html.join()
     spots = {
-        key: _Spot(layer, 16 + _LETTER * max(len(_cut(boxes[key].label)), 0.9 * len(_cut(boxes[key].detail))))
+        key: _Spot(layer, 16 + _LETTER * max(len(_cut(boxes[key].label)), 0.82 * len(_cut(boxes[key].detail))))
         for key, layer in _layers(boxes).items()
     }
     routes = [_route(spots[source], spots[key]) for key, box in boxes.items() for source in dict.fromkeys(box.sources)]

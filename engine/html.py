@@ -26,6 +26,9 @@ _STYLE = """
 & svg {max-width: none}
 & svg text {fill: currentColor}
 & .eg-title {margin: 6px 0 2px}
+& .eg-line {min-width: 16em; overflow-wrap: anywhere}
+& .eg-line code {display: inline-block}
+& table + table, & table + .eg-muted + table {margin-top: 14px}
 & .eg-muted {opacity: 0.7}
 & .eg-badge {padding: 1px 8px; border-radius: 9px; font-size: 12px; white-space: nowrap; background: #8883}
 & .eg-badge.eg-good {background: #10b98144}

@@ -18,7 +18,7 @@ from eagre.engine.promise import Deadline
 from eagre.engine.runtime import Runtime
 
 _GRACE_SECONDS = 0.1  # enough for the quick ops at the end of a cell, and too short to notice
-_SCHEDULER_SECONDS = 1
+_SCHEDULER_SECONDS = 5
 _PLUMBING = sys.stdlib_module_names | {"numpy", "optree", "ray"}
 
 # Reported failures stay unread, so that whether `async_wait` raises does not depend on where a cell ends.

@@ -124,7 +124,8 @@ class Explanation:
         op = html.tag("span", html.join(html.code(_call(row)), *badges, separator=" "), style="white-space: pre")
         result = html.tag("span", _results(row), style="white-space: nowrap")
         line = text.line_markup(row.site) if with_line else ""
-        return [_number(row), op, _runs(row), result, short_name(row.device), line, html.muted(_placed(row))]
+        placed = html.tag("div", html.muted(_placed(row)), style="min-width: 9em") if _placed(row) else ""
+        return [_number(row), op, _runs(row), result, short_name(row.device), line, placed]
 
 
 def _headings(site: Site, previous: Site | None) -> Iterator[str]:

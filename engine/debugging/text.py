@@ -42,7 +42,7 @@ def line(site: Site) -> str:
 
 
 def line_markup(site: Site) -> html.Markup:
-    return html.tag("span", html.muted(location(site)), " ", html.code(source(site)), title=site)
+    return html.tag("div", html.muted(location(site)), " ", html.code(source(site)), title=site, class_="eg-line")
 
 
 def aligned(rows: Iterable[Sequence[str]], numeric: Container[int] = ()) -> list[str]:
