@@ -140,7 +140,10 @@ def test_an_unread_failure_is_reported_once_and_async_wait_still_raises_it(run):
 
 
 def test_a_failure_that_is_raised_or_displayed_is_not_reported_again(run):
-    raised, displayed = run("(eg.ones(2) + eg.ones(3)).numpy()"), run("bad = eg.ones(2) + eg.ones(3); bad.ready(); bad")
+    raised, displayed = (
+        run("(eg.ones(2) + eg.ones(3)).numpy()"),
+        run("bad = eg.ones(2) + eg.ones(3)\nwhile not bad.ready(): pass\nbad"),
+    )
     assert "InvalidArgumentError" in raised.error
     assert "InvalidArgumentError" in displayed.result["text/html"]
     assert (raised.stderr, displayed.stderr, run("pass").stderr) == ("", "", "")

@@ -1,6 +1,7 @@
 """The pytest plugin, in runs of its own."""
 
 import pytest
+from helpers import ROOT
 
 SUITE = """
 import threading
@@ -135,9 +136,10 @@ def test_a_suite_that_does_not_use_eagre_imports_nothing_of_it(pytester):
 
 
 def test_tests_share_actors_start_clean_and_answer_for_their_failures(pytester):
-    pytester.makepyfile(SUITE)
+    documented = (ROOT / "docs" / "pytest.md").read_text().split("```python\n")[1].split("```")[0]
+    pytester.makepyfile(test_documented=documented, test_suite=SUITE)
     result = pytester.runpytest_subprocess("-rN", timeout=110)
-    result.assert_outcomes(passed=6, failed=4, errors=2)
+    result.assert_outcomes(passed=8, failed=4, errors=2)
     mess = report_on(result, "test_leaves_a_mess")
     assert "nobody read this failure and 1 more:\nInvalidArgumentError: add:" in mess
     assert "return eg.ones(2) + eg.ones(3)" in mess
