@@ -8,10 +8,13 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 
-.PHONY: demo test test-main test-cluster lint test-gpu bench bench-gpu chaos
+.PHONY: demo notebooks test test-main test-cluster lint test-gpu bench bench-gpu chaos
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/kmeans.py $(DATA)
+
+notebooks: .venv/notebooks.installed
+	$(BIN)/jupyter lab notebooks
 
 test: .venv/tests.installed
 	$(MAKE) --no-print-directory --jobs=2 --keep-going test-main test-cluster lint
