@@ -16,6 +16,7 @@ from eagre.actors.guest_book import GuestLeft
 from eagre.actors.nodes import NEEDS_CUPY, NO_START, DeviceOptions
 from eagre.actors.scheduler_state import OpsFailed
 from eagre.actors.turns import Yielding, in_turn
+from eagre.devices.answers import unpack_export
 from eagre.devices.errors import OpError
 from eagre.devices.failures import Failure
 from eagre.devices.hardware import Hardware, SimulatedGpu
@@ -49,7 +50,7 @@ class RayNetwork:
             raise LostObjectError(cause_of(error)) from None
         if (parcel := getattr(result, "_parcel", None)) is None:  # else it is a tensor, as a task may return
             return result
-        return parcel.data if parcel.ref is None else self.get(parcel.ref, timeout)
+        return parcel.data if parcel.ref is None else unpack_export(self.get(parcel.ref, timeout))
 
     def put(self, data: Any) -> Any:
         return ray.put(data)

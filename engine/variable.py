@@ -6,7 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
+from eagre.actors import whereabouts
 from eagre.devices.dtypes import as_dtype
+from eagre.devices.errors import InvalidArgumentError
 from eagre.devices.specs import Spec
 from eagre.engine.context import context
 from eagre.engine.dispatch import apply
@@ -113,7 +115,8 @@ class Variable(Tensor):
         return Variable(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a Variable cannot be pickled, as the copy would not share its state; use v.read_value()")
+        refusal = InvalidArgumentError if whereabouts.is_serializing() else TypeError  # Ray buries a TypeError
+        raise refusal("a Variable cannot be pickled, as the copy would not share its state; use v.read_value()")
 
 
 Variable.__module__ = "eagre"

@@ -11,6 +11,7 @@ import numpy as np
 
 from eagre.actors import whereabouts
 from eagre.devices import variants
+from eagre.devices.errors import InvalidArgumentError
 from eagre.devices.instructions import OPERANDS, RECEIVE, STEP, Request, Role, Step
 from eagre.devices.names import LOCAL_CPU
 from eagre.devices.parcels import Parcel
@@ -41,7 +42,7 @@ def pack(tensor: Tensor) -> Any:
     value.runtime.sender.check_open()
     kind, step = value.kind, Step.decode(value.record[STEP])
     if type(kind.lane) is Group:
-        raise TypeError("a parallel tensor cannot be passed through Ray; pass pd.unpack(t) or pd.gather(t)")
+        raise InvalidArgumentError("a parallel tensor cannot be passed through Ray; pass pd.unpack(t) or pd.gather(t)")
     data = ref = None
     if step.op == "constant" and type(constant := value.record[OPERANDS]) is bytes:
         data = np.ndarray(kind.spec.shape, kind.spec.dtype, constant)

@@ -78,6 +78,8 @@ class GuestFleet(Fleet):
         self._epochs[lane.device] = started.epoch
         self._cluster.enter(lane.device, started.handle, self.losses.get(lane))
         lane.started = True
+        if self.recording:
+            self._cluster.call(lane.device, "record", self._sender.client, True)
 
     def give_up(self, lane: Lane, loss: Failure) -> None:
         self.losses[lane] = loss
