@@ -21,7 +21,7 @@ test: .venv/tests.installed
 
 # Whole files go to a worker, as their tests share fixtures.
 test-main: .venv/tests.installed
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --durations=10
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=10
 
 test-cluster: .venv/tests.installed
 	$(BIN)/pytest tests/cluster

@@ -25,6 +25,7 @@ class Lender:
         self._idle: dict[Options, Context] = {}  # the most recently used last
         self._lent: dict[Options, Context] = {}
         self._displaced: Context | None = None
+        self._audited: dict[str, int] = {}  # by client, the id that comes next if nothing has been issued since
 
     def lend(self, **options: Any) -> Context:
         """A clean context. The first of a test is the default one, so that the test's threads use it too."""
@@ -67,6 +68,8 @@ class Lender:
         runtime = context._started
         if runtime is None or runtime.sender.closed is not None:
             return None
+        if self._audited.pop(runtime.client, None) == next(runtime.sender.ids):
+            return None
         with context.as_default():
             try:
                 failure, count = settle(runtime, Deadline(self._patience))
@@ -79,6 +82,7 @@ class Lender:
                 runtime.close(error.message)
                 return f"the test left its context unusable: {error}"
             if failure is None:
+                self._audited[runtime.client] = next(runtime.sender.ids) + 1
                 return None
             async_clear_error()
         return failure.as_unread(count)

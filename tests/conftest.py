@@ -17,9 +17,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+LONG_FILES = {"compiled_kernels", "notebook", "ops", "packaging", "plugin", "private_ray", "recovery", "simulation"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="run the GPU tests on a real GPU; fail without one")
+
+
+def pytest_collection_modifyitems(items):
+    """The long files come first, so that no worker is left with one while the other has nothing to do."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONG_FILES)
 
 
 @pytest.fixture
@@ -35,8 +42,9 @@ def gpu(eagre_context_factory, request):
     """A current context with one CPU and two GPUs. `GPU:0` is real under `--real-gpu`; otherwise both are simulated."""
     real = request.config.getoption("--real-gpu")
     context = eagre_context_factory(gpus=1 if real else 0, simulated_gpus=1 if real else 2)
-    if len(context.list_logical_devices("GPU")) < 2:
+    if real and len(context.list_logical_devices("GPU")) < 2:
         pytest.fail("--real-gpu was given, but Ray sees no GPU or CuPy is not installed")
+    context.ensure_initialized()
     with context.as_default():
         yield context
 

@@ -8,7 +8,11 @@ import pytest
 from helpers import ROOT
 from kernel import Kernel
 
-NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"), reverse=True)  # the last one must come before SciPy's import
+USUAL_START = "eg.init(cpu_devices=2)"
+# Those with the usual start come last and share their devices. The one on scikit-learn must be first to import SciPy.
+NOTEBOOKS = sorted(
+    ROOT.glob("notebooks/*.ipynb"), key=lambda path: (USUAL_START in path.read_text(), "scikit" not in path.name, path)
+)
 
 SET_UP = """
     import asyncio, os, sys, time
@@ -83,8 +87,10 @@ def test_the_notebook_runs(kernel, path):
             shown, tags = kernel.run(cell.source), cell.metadata.get("tags", ())
             assert bool(shown.error) == ("raises-exception" in tags), cell.source + shown.error
             assert not shown.stderr or "warns" in tags, cell.source + shown.stderr
-    finally:  # this keeps Ray, which is what takes long to start
-        quietly(kernel, "import eagre; eagre.context().close()\n%reset -f")
+    finally:
+        quietly(kernel, "%reset -f\nimport eagre; eagre.async_wait()")
+        if USUAL_START not in path.read_text():
+            quietly(kernel, "eagre.context().close()")
 
 
 def test_the_set_up_cell_can_run_again(kernel, run):
