@@ -24,6 +24,7 @@ _PATIENCE_SECONDS = 1.0
 _GLANCE_SECONDS = 0.02
 _START_SECONDS = 10.0
 _COMPONENTS = 8  # shown of a parallel tensor
+_ITEMS_OF_A_COMPONENT = 100  # of a larger one, only the edges are shown
 _TONES: dict[str, html.Tone] = {"ready": "good", "pending": "busy", "failed": "bad"}
 
 _gave_up: dict[str, float] = {}  # when a display last waited in vain, by device
@@ -106,7 +107,11 @@ def _components(tensor: Tensor, deadline: Deadline) -> str:
 
     group: Any = tensor.wait(deadline.remaining())._value.kind.lane
     parts = [ops.component(group, tensor, rank) for rank in range(min(len(group.members), _COMPONENTS))]
-    lines = [f"{short_name(part.device)}: {_items(part, deadline)}" for part in parts]
+    lines = []
+    with np.printoptions(threshold=min(np.get_printoptions()["threshold"], _ITEMS_OF_A_COMPONENT)):
+        for part in parts:
+            label = f"{short_name(part.device)}: "
+            lines.append(label + _items(part, deadline).replace("\n", "\n" + " " * len(label)))
     return "\n".join(lines + ["..."] * (len(group.members) > _COMPONENTS))
 
 

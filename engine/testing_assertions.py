@@ -154,4 +154,4 @@ def _item(ours: _Array, theirs: _Array, index: tuple[int, ...]) -> str:
 
 
 def _origin(side: str, tensor: Tensor) -> str:
-    return f"{side} is this {tensor.explain(max_rows=_SHOWN_OPS)}"
+    return f"{side} is {tensor.explain(max_rows=_SHOWN_OPS)}"

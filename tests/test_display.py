@@ -82,6 +82,26 @@ def test_pending_tensors_share_one_wait_and_show_their_values_later(ctx, monkeyp
     assert "[1. 1." in repr(x)
 
 
+def test_a_parallel_tensor_shows_each_component(ctx):
+    pd = eg.ParallelDevice(["CPU:0", "CPU:1"])
+    assert page_of(pd.pack([np.eye(2, dtype=int), np.arange(500)])).find("pre").text.splitlines() == [
+        "CPU:0: [[1 0]",
+        "        [0 1]]",
+        "CPU:1: [  0   1   2 ... 497 498 499]",
+    ]
+
+
+def test_a_graph_built_by_hand_is_drawn_and_can_still_grow(ctx):
+    graph = eg.Graph()
+    with graph.as_default():
+        x = eg.placeholder(eg.float32, (2,))
+        y = -x
+    assert [box.find("text").text for box in page_of(graph).iter("g")] == ["input_0", "negative"]
+    with graph.as_default():
+        z = y * 2
+    assert graph.run(z, {x: [1, 2]}).tolist() == [-2, -4]
+
+
 def test_users_text_stays_text(ctx):
     assert MARKUP in page_of(failing(MARKUP)).find("pre").text
     assert page_of(eg.asarray([MARKUP])).find("pre").text == np.array2string(np.array([MARKUP]))

@@ -257,14 +257,13 @@ def test_a_shape_error_names_the_function_that_issued_it_and_work_goes_on(ctx):
     assert_same(eg.matmul([[2]], [[3]]), [[6]])
 
 
-def test_equal_constants_of_two_contexts_both_read_after_switching_back(ctx):
-    ours, other = eg.constant(42.0), eg.Context(synchronous=ctx.synchronous)
+def test_equal_constants_of_two_contexts_both_read_after_switching_back(ctx, eagre_context_factory):
+    ours, other = eg.constant(42.0), eagre_context_factory(gpus=0, simulated_gpus=2, synchronous=ctx.synchronous)
     with other.as_default():
         theirs = eg.constant(42.0)
     assert [float(ours), float(theirs), float(theirs + 1), float(eg.constant(42.0))] == [42, 42, 43, 42]
     with pytest.raises(ValueError, match="different contexts"):
         ours + theirs
-    other.close()
 
 
 @pytest.mark.parametrize("size", [3, 100_000])

@@ -74,8 +74,9 @@ class Explanation:
         for position, skipped in self._with_gaps():
             if skipped:
                 table.append(["", html.muted(f"... {text.counted(skipped, 'more row')}"), *[""] * 5])
-            repeats = position and not skipped and self.rows[position - 1].site == self.rows[position].site
-            table.append(self._markup(self.rows[position], with_line=not repeats))
+            table.append(
+                self._markup(self.rows[position], self.rows[position - 1] if position and not skipped else None)
+            )
         parts.append(html.table(["", "op", "runs", "result", "device", "line", "placed"], table, numeric={0, 2}))
         parts += [html.tag("div", html.muted(note)) for note in self._notes()]
         return html.document(*parts, draw_rows([self.rows[position] for position in self._shown]))
@@ -119,12 +120,14 @@ class Explanation:
         if row.is_last and row.number != max(other.number or 0 for other in self.rows):
             yield "this tensor"
 
-    def _markup(self, row: Row, *, with_line: bool) -> list[object]:
+    def _markup(self, row: Row, above: Row | None) -> list[object]:
+        """The line and the reason for the placement are left out where the row above has the same."""
         badges = (html.badge(remark, "bad" if remark == "root cause" else "plain") for remark in self._remarks(row))
         op = html.tag("span", html.join(html.code(_call(row)), *badges, separator=" "), style="white-space: pre")
         result = html.tag("span", _results(row), style="white-space: nowrap")
-        line = text.line_markup(row.site) if with_line else ""
-        placed = html.tag("div", html.muted(_placed(row)), style="min-width: 9em") if _placed(row) else ""
+        line = "" if above and above.site == row.site else text.line_markup(row.site)
+        reason = "" if above and _placed(above) == _placed(row) else _placed(row)
+        placed = reason and html.tag("div", html.muted(reason), style="min-width: 9em")
         return [_number(row), op, _runs(row), result, short_name(row.device), line, placed]
 
 
