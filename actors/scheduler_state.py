@@ -32,6 +32,7 @@ class DeviceDied(NamedTuple):
 class Verdict(NamedTuple):
     epoch: int  # under which to replace the device
     hopeless: bool = False  # rebuilding its tensors has failed too often
+    stopped: tuple[Failure, ...] = ()  # the reports of its ops that were called off
 
 
 class PlacementAsked(NamedTuple):
@@ -90,6 +91,7 @@ Event: TypeAlias = (
 QUESTIONS = PlacementAsked, UnreadAsked, NewsAsked, CancelAsked, *guests.QUESTIONS  # a new scheduler need not hear them
 MAX_FRUITLESS = 8
 _CALLS_REMEMBERED = 256
+_STOPS_REMEMBERED = 4096  # for each device
 
 
 class Answer(NamedTuple):
@@ -120,6 +122,7 @@ class SchedulerState:
         self._ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
         self._details: tuple[Any, ...] = ()
         self._guests = guests.GuestBook(self._ledgers, self._running)
+        self._stopped: defaultdict[str, dict[tuple[str, int], Failure]] = defaultdict(dict)  # by device, client and op
         self._called_off: deque[tuple[str, int]] = deque(maxlen=_CALLS_REMEMBERED)  # by client and number
 
     def handle(self, event: Event) -> list[Command]:
@@ -133,12 +136,12 @@ class SchedulerState:
                 if epoch > last:  # else old news
                     last, count = self._deaths[device] = epoch, count + 1 if fruitless else 0
                     self._running.pop(device, None)
-                return [Answer(Verdict(last + 1, count >= MAX_FRUITLESS))]
+                return [Answer(Verdict(last + 1, count >= MAX_FRUITLESS, tuple(self._stopped[device].values())))]
             case PlacementAsked(question):
                 return [Answer(self._registry.place(question))]
             case OpsFailed(failures):
                 for failure in failures:
-                    self._ledgers[failure.client].report(failure)
+                    self._note(failure)
                 self._guests.take_over(failures[0].client)
                 return [*self._call_off(failures), Answer(self._ledgers[failures[0].client].unread_ids())]
             case FailureRead(client, id):
@@ -166,11 +169,25 @@ class SchedulerState:
                 return [Answer(self._guests.orders(last))]
         return []
 
+    def _note(self, failure: Failure) -> None:
+        if failure.stopped is None:
+            self._ledgers[failure.client].report(failure)
+            return
+        device, op = failure.stopped
+        stopped = self._stopped[device]
+        stopped[failure.client, op] = failure
+        if len(stopped) > _STOPS_REMEMBERED:
+            del stopped[next(iter(stopped))]
+
     def _call_off(self, failures: tuple[Failure, ...]) -> list[Command]:
         """Once for each call, though all its components may fail. Devices that have no part in it ignore this."""
         commands: list[Command] = []
         for failure in failures:
-            if failure.call is not None and (failure.client, failure.call) not in self._called_off:
+            if (
+                failure.call is not None
+                and not failure.stopped
+                and (failure.client, failure.call) not in self._called_off
+            ):
                 self._called_off.append((failure.client, failure.call))
                 commands += [CallOff(running.handle, failure) for running in self._running.values()]
         return commands

@@ -38,6 +38,8 @@ class JointCalls:
 
     def __init__(self) -> None:
         self.causes: dict[int | None, Failure] = {}  # by call
+        self.stopped: dict[int, Failure] = {}  # by op. Which ops a cause ends depends on timing, so a replay is told
+        self.listening = True  # false while a batch runs again that had finished
         self.alert: Callable[[], None] = lambda: None  # reports this device's failures at once
 
     def call_off(self, cause: Failure) -> None:
@@ -45,6 +47,13 @@ class JointCalls:
         self.causes.setdefault(cause.call, cause)
         if len(self.causes) > self._CAPACITY:
             del self.causes[next(iter(self.causes))]
+
+    def note_stop(self, device: str, op: int, cause: Failure) -> Failure:
+        """Returns the report for the scheduler."""
+        self.stopped[op] = replace(cause, stopped=(device, op))
+        if len(self.stopped) > self._CAPACITY:
+            del self.stopped[next(iter(self.stopped))]
+        return self.stopped[op]
 
 
 class Loaded:
@@ -77,7 +86,7 @@ class Runner:
     def __init__(self, executor: "Executor", is_cancelled: Callable[[], bool], joint_calls: JointCalls) -> None:
         self._executor = executor  # an empty one, which stops at its first failure
         self.is_cancelled = is_cancelled
-        self._causes = joint_calls.causes
+        self._causes = joint_calls.causes if joint_calls.listening else {}
 
     def jointly(self, call: int, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
         """Runs a program of a joint call, and stops between two ops if that is called off."""

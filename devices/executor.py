@@ -189,17 +189,21 @@ class Executor:
             for id, result in zip(ids, results, strict=True):
                 self.store.put(id, result, sources, on_host=separate and (step.on_host or _is_text(result)))
                 sources.append(id)
+            if step.is_upload:
+                self.store.note_upload(first)
         except Exception as error:
             self.hardware.synchronize()  # the error may mean that the device is lost
             if isinstance(error, CalledOff):
-                failure = error.failure
+                failure, here = error.failure, self._prepared.custom.components[step.device].device
+                self.failures.append(self.joint_calls.note_stop(here, first, failure))
             elif isinstance(error, FailedInside):
                 failure = self._note(error.failure.called_from(step.site, first))
-                if failure.call is not None:  # its peers should not have to wait for the end of this batch
-                    self.joint_calls.alert()
             else:
                 users = bool(step.custom) and not prepared.kernel.runs_programs
                 failure = self._fail(step, first, operands, diagnose(error, with_stack=users))
+            # Peers should not wait for the end of this batch, and no replay could find these failures again.
+            if failure.call is not None or step.impure:
+                self.joint_calls.alert()
             for id in ids:
                 self.store.free(id)
                 self.store.put(id, failure)
@@ -226,7 +230,7 @@ class Executor:
         if (failure := self._obstacle(prepared, id, operands)) is not None:
             return [failure] * len(step.outputs)
         if step.op == RECEIVE:
-            is_upload = step.attrs.get("origin") == "constant"  # cancelling work must not lose data
+            is_upload = step.is_upload  # cancelling work must not lose data
             data = receive(id, lambda: id < self.cancel_below and not is_upload, step.attrs.get("source", "its source"))
             if type(data) is Failure:
                 return [data]
@@ -249,6 +253,8 @@ class Executor:
         step = prepared.step
         if Failure in map(type, operands):
             return min((x for x in operands if type(x) is Failure), key=lambda failure: failure.precedence)
+        if id in self.joint_calls.stopped:
+            return self.joint_calls.stopped[id]
         if step.refusal is not None:
             return self._fail(step, id, [], step.refusal)
         if prepared.kernel.cancellable and self._is_cancelled(id):

@@ -49,6 +49,7 @@ class Failure:
     callers: tuple[Site, ...] = ()  # of the traced functions around the op, the innermost first
     component: str = ""  # which one of a parallel device had it
     call: int | None = None  # the number of the joint call that it ended, and that the other components can drop
+    stopped: tuple[str, int] | None = None  # if this only reports that it ended a peer's op: that device and op
     holdings: tuple[tuple[int, int], ...] = ()  # if memory ran out, the ids and bytes of the values that had most
 
     # It weighs nothing, and no ufunc accepts it: the executor's quick path needs no test for it.

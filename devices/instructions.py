@@ -51,6 +51,10 @@ class Step(NamedTuple):
     custom: str | None = None  # the key of a custom op's kernel, which was sent ahead
     impure: bool = False  # running it twice is not the same as running it once
 
+    @property
+    def is_upload(self) -> bool:
+        return self.op == RECEIVE and self.attrs.get("origin") == "constant"
+
     def encode(self) -> bytes:
         return pickle.dumps(self, 5)
 

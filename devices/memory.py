@@ -29,7 +29,7 @@ def keep_freed_pages() -> None:
 class Buffer:
     """An allocation, and the number of values that are it or views of it."""
 
-    __slots__ = ("nbytes", "on_host", "owners", "reusable", "root")
+    __slots__ = ("nbytes", "on_host", "owners", "reusable", "root", "upload")
 
     def __init__(self, root: Any, nbytes: int, *, reusable: bool, on_host: bool = False) -> None:
         self.root = root
@@ -37,6 +37,7 @@ class Buffer:
         self.nbytes = nbytes  # that count towards the device's memory
         self.reusable = reusable  # false once anything outside the executor may hold or share it
         self.owners = 0
+        self.upload: int | None = None  # the id under which it came from the client, who still has a copy
 
 
 def root_of(array: Any) -> Any:

@@ -4,8 +4,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from eagre.devices.errors import UnavailableError, cancelled
-from eagre.devices.failures import Diagnosis, diagnose
+from eagre.devices.failures import Diagnosis, Failure, diagnose
 from eagre.devices.instructions import OUTPUT, RECEIVE, STEP, Batch, Entry, Step
+from eagre.devices.kernels.registry import KERNELS
 from eagre.devices.trail import BETWEEN_OPS, Trail
 
 _IMPURE = Diagnosis(UnavailableError, "its result died with the device, and an impure op is never run twice")
@@ -19,6 +20,7 @@ class Past(NamedTuple):
     finished: int  # batches up to this one were seen to finish
     untraced: int  # batches up to this one went to a node that is gone, and its trail with it
     cancelled: frozenset[int]  # ops
+    stopped: dict[int, Failure]  # ops that a failure on another component ended
     cancellations: tuple[tuple[int, int], ...]  # unconfirmed: they took the ops from a batch on and below an id
 
 
@@ -49,13 +51,14 @@ def amended(batch: Batch, past: Past, trail: Trail) -> Amended:
     for entry in batch.entries:
         if type(entry) is tuple:
             step, id, refusal = _decode(entry[STEP]), entry[OUTPUT], None
+            passed = id not in at_death and (has_run or bool(ahead - {BETWEEN_OPS}))
             if at_death[id] > 1 and step.op != RECEIVE:  # waiting kills nobody
                 refusal = _BLAMED
-            elif id in past.cancelled or (id < below and not _is_host_data(step)):
+            elif id in past.cancelled or (id < below and not passed and _is_cancellable(step)):
                 refusal = _CANCELLED
             elif step.impure and (has_run or untraced or ahead):
                 refusal = _IMPURE
-                if id not in at_death and (has_run or ahead - {BETWEEN_OPS}):
+                if passed:
                     unreported.add(id)
             ahead.discard(id)
             if refusal is not None:
@@ -64,9 +67,11 @@ def amended(batch: Batch, past: Past, trail: Trail) -> Amended:
     return Amended(entries, has_run, unreported)
 
 
-def _is_host_data(step: Step) -> bool:
-    """Cancelling work never loses data."""
-    return step.op == "constant" or step.attrs.get("origin") == "constant"
+def _is_cancellable(step: Step) -> bool:
+    """Cancelling work never loses data, but it does end the wait for an import."""
+    if step.op == RECEIVE:
+        return not step.is_upload
+    return bool(step.custom) or step.op not in KERNELS or KERNELS[step.op].cancellable
 
 
 _decode = lru_cache(maxsize=1024)(Step.decode)

@@ -93,8 +93,8 @@ class Service:
         """Tells a new scheduler what its predecessor knew of this device's failures."""
         self._network.attach(scheduler)
         for stream in list(self._streams.values()):
-            if unread := stream.unread():
-                self._network.report(unread)
+            if known := (*stream.unread(), *stream.executor.joint_calls.stopped.copy().values()):
+                self._network.report(known)
 
     @control
     def follows_a_setback(self) -> bool:

@@ -14,6 +14,7 @@ from eagre.devices.failures import Failure
 from eagre.devices.instructions import INLINE_BYTES
 from eagre.devices.memory import root_of
 from eagre.devices.network import Network
+from eagre.devices.store import Store
 from eagre.devices.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE
 
 _FETCH_SECONDS = 600
@@ -57,21 +58,33 @@ def take(executor: Executor, network: Network, known: Known, room: int) -> Snaps
             sharing.setdefault(id(value if value.dtype.hasobject else root_of(value)), []).append((number, value))
     new = []
     for values in sharing.values():
-        saved = next((pair for pair in values if pair[0] in known.places or pair[0] in known.uploads), None)
-        if saved is None:
+        if (place := _saved_place(executor.store, values, known)) is None:
             new += _buffers(values)
-        else:
-            key, offset = known.places.get(saved[0], (saved[0], 0))
-            room -= 0 if key in known.uploads else root_of(saved[1]).nbytes
-            for number, value in values:
-                is_new = number not in known.places
-                snapshot.values[number] = _view(executor, number, value, key, saved[1], offset) if is_new else None
+            continue
+        key, anchor, offset = place
+        room -= 0 if key in known.uploads else root_of(anchor).nbytes
+        for number, value in values:
+            is_new = number not in known.places
+            snapshot.values[number] = _view(executor, number, value, key, anchor, offset) if is_new else None
     for buffer, values in sorted(new, key=lambda pair: pair[0].nbytes):
         key = values[0][0]
         snapshot.values.update((number, _view(executor, number, value, key, buffer, 0)) for number, value in values)
         if buffer.nbytes <= room:
             room -= _save(executor, network, snapshot, key, buffer)
     return snapshot
+
+
+def _saved_place(store: Store, values: list[tuple[int, Any]], known: Known) -> tuple[int, Any, int] | None:
+    """If the client has the buffer that these values share: its key, an array in it, and that array's offset."""
+    for number, value in values:
+        if number in known.places:
+            key, offset = known.places[number]
+            return key, value, offset
+        if number in known.uploads:
+            return number, value, 0
+        if (buffer := store.buffers.get(number)) and buffer.upload in known.uploads and not value.dtype.hasobject:
+            return buffer.upload, buffer.root, 0
+    return None
 
 
 def _buffers(values: list[tuple[int, Any]]) -> list[tuple[Any, list[tuple[int, Any]]]]:

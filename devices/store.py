@@ -53,6 +53,11 @@ class Store:
         if id in self.buffers:
             self.buffers[id].reusable = False
 
+    def note_upload(self, id: int) -> None:
+        """Its buffer stays as it came, so that no checkpoint need copy it, under whatever id it lives on."""
+        if id in self.buffers:
+            self.buffers[id].upload, self.buffers[id].reusable = id, False
+
     def free(self, id: int) -> None:
         """Forgets a value. An unknown id is no error: it was released at its last use, or never made."""
         value: Any = self.values.pop(id, None)

@@ -31,6 +31,7 @@ class Stream:
         self._reached = -1  # the last batch whose request was taken up in order
         self._overtaken: set[int] = set()  # later batches whose requests are answered already
         self._reported: tuple[Failure, ...] = ()  # and unread when last heard of, in case the scheduler dies
+        self._unreported: set[int] = set()  # ops that fail only because they must not be replayed
         self._cancel_below = 0
         self._cancellable = True
         executor.joint_calls.alert = self._report
@@ -65,19 +66,17 @@ class Stream:
         self._report()
 
     def replay(self, replay: Replay, sources: dict[int, Source]) -> Any:
-        failures, joint_calls = self.executor.failures, self.executor.joint_calls
-        joint_calls.alert = lambda: None  # some of these failures must stay unreported
+        self.executor.joint_calls.stopped.update(replay.past.stopped)
         for payload in replay.payloads:
             batch = Batch.decode(payload)
             entries, has_run, unreported = amended(batch, replay.past, self._trail)
+            self._unreported |= unreported
             self._set_cancellable(not has_run)
             self._execute(batch._replace(entries=entries), sources)
-            if unreported:
-                failures[:] = [failure for failure in failures if failure.id not in unreported]
         self._set_cancellable(True)
-        joint_calls.alert = self._report
         answer = self._answer(batch.request) if replay.exports and batch.request else None
         self._report()
+        self._unreported.clear()
         return answer
 
     def record(self, on: bool) -> Recording | None:
@@ -108,17 +107,18 @@ class Stream:
         with self._claims:
             self._cancellable = self._cancellable if cancellable is None else cancellable
             self.executor.cancel_below = self._cancel_below if self._cancellable else 0
+            self.executor.joint_calls.listening = self._cancellable
 
     def unread(self) -> tuple[Failure, ...]:
         """The root failures that may still be unread. Another thread may ask."""
-        unreported = tuple(self.executor.failures)
-        return self._reported + unreported
+        return *self._reported, *(f for f in tuple(self.executor.failures) if f.id not in self._unreported)
 
     def _report(self) -> None:
         """Failures that the scheduler does not acknowledge are tried again after the next batch."""
         failures = self.executor.failures
+        failures[:] = [failure for failure in failures if failure.id not in self._unreported]
         if failures and (unread := self._network.report(failures)) is not None:
-            self._reported = tuple(failure for failure in (*self._reported, *failures) if failure.id in unread)
+            self._reported = tuple(f for f in (*self._reported, *failures) if f.id in unread and not f.stopped)
             failures.clear()
 
     def overtake(self, number: int, request: Request) -> Any:

@@ -64,6 +64,7 @@ class Lane:
         self.flight = Flight(0)
         self.started = False
         self.cancellations: list[Cancellation] = []  # since the checkpoint
+        self.stopped: dict[int, Failure] = {}  # its ops that were called off, as far as a death has told
         self.finished_before = 0  # the last batch that an earlier epoch was seen to finish
         self.untraced = 0  # the last batch that went to a node that is gone
         self.losses: dict[int, Failure] = {}  # how each epoch ended that was not rebuilt
@@ -161,6 +162,7 @@ class Group(Lane):
     def add(self, entry: Entry) -> None:
         if not self.entries:
             for member in self._members:
+                member.catch_up()  # with the other groups that it is in
                 member._behind.append(self)
         self.entries.append(entry)
 

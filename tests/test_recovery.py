@@ -173,8 +173,9 @@ def test_a_checkpoint_copies_only_what_changed_and_gives_up_only_what_does_not_f
     before = stored()
     with eg.device("CPU:1"):
         upload, still = eg.asarray(np.ones(50_000)), eg.ones(50_000)
+        uploaded, upload = upload.object_ref(), eg.Variable(upload[::-1])  # it lives on under other ids
         first = stored() - before
-        assert len(first) == 2 and upload.object_ref() in first
+        assert len(first) == 2 and uploaded in first
         view, changed = still[::-1], still + 1
         second = stored() - before
         assert first < second and len(second) == 3

@@ -157,6 +157,7 @@ class Checkpoints:
             whole = checkpoint[lane] = _merged(history.checkpoint.get(lane), snapshot, part)
             self._uploads[lane] = frozenset(whole.stored.keys() & part.uploads.keys())
             lane.cancellations = [later for later in lane.cancellations if later.call.number > part.call.number]
+            lane.stopped = {}  # a death would have ended this attempt, so they are all from before it
             self._warn_of_unsaved(lane, whole)
         history.cut(attempt.segments, checkpoint)
         self._deaths.clear()

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from eagre.devices.errors import UnavailableError
 from eagre.devices.imports import Renewal
+from eagre.devices.instructions import Request
 from eagre.devices.replay import Past, Replay
 from eagre.engine.flight import Call
 from eagre.engine.history import Segment
-from eagre.engine.lane import Lane, sources_of
+from eagre.engine.lane import Cancellation, Lane, sources_of
 from eagre.engine.sender import Sender
 
 _CALL_BYTES = 1 << 20  # so that the device starts before the last batch is on its way
@@ -16,7 +17,10 @@ _CALL_BYTES = 1 << 20  # so that the device starts before the last batch is on i
 
 def replay(sender: Sender, lane: Lane) -> None:
     """Waits for nothing, so batches that follow simply queue behind."""
-    cluster, client, past = sender.cluster, sender.client, _past(lane)
+    cluster, client = sender.cluster, sender.client
+    cancelled, unconfirmed = _cancellations(lane)
+    ranges = tuple((first, below) for first, below, _ in unconfirmed)
+    past = Past(lane.finished_before, lane.untraced, cancelled, lane.stopped, ranges)
     if (snapshot := sender.history.checkpoint.get(lane)) is not None:
         cluster.call(lane.device, "restore", client, snapshot)
     for run in _runs(sender.history.replayable(lane)):
@@ -27,6 +31,9 @@ def replay(sender: Sender, lane: Lane) -> None:
         lane.flight.add(Call(lane, lane.flight, run[-1].number, reply, awaited=export is not None), 0, 0)
         if export is not None:
             export.ref = reply.ref
+    for cancellation in unconfirmed:  # what this replay makes of it holds for any later one
+        lane.cancellations.remove(cancellation)
+        lane.cancellations.append(cancellation._replace(call=sender.send(lane, Request("cancelled"))))
 
 
 def renew_imports(sender: Sender, origin: Lane, *, for_good: bool) -> None:
@@ -38,6 +45,8 @@ def renew_imports(sender: Sender, origin: Lane, *, for_good: bool) -> None:
                 shipment.renewable &= not for_good
                 if segment.number > segment.lane.flight.finished and segment.lane.started:
                     renewals.setdefault(segment.lane, OrderedDict())[id] = Renewal(segment.number, shipment.source)
+    for shipment in (shipment for lane in sender.lanes for shipment in lane.imports.values()):  # not yet sent
+        shipment.renewable &= not (for_good and shipment.origin is origin)
     for lane, news in renewals.items():
         sender.cluster.call(lane.device, "renew", sender.client, news)
 
@@ -53,12 +62,13 @@ def _runs(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
             run, size = [], 0
 
 
-def _past(lane: Lane) -> Past:
+def _cancellations(lane: Lane) -> tuple[frozenset[int], list[Cancellation]]:
+    """The ops that the device said it had cancelled, and the cancellations of which it never said."""
     cancelled: set[int] = set()
     unconfirmed = []
-    for first, below, call in lane.cancellations:
+    for cancellation in lane.cancellations:
         try:
-            cancelled.update(call.reply.get())
+            cancelled.update(cancellation.call.reply.get())
         except (TimeoutError, UnavailableError):
-            unconfirmed.append((first, below))
-    return Past(lane.finished_before, lane.untraced, frozenset(cancelled), tuple(unconfirmed))
+            unconfirmed.append(cancellation)
+    return frozenset(cancelled), unconfirmed

@@ -87,6 +87,8 @@ class Supervisor:
             elif moves and not self._fleet.relocate(lane):
                 self._give_up(lane, verdict.epoch, f"its node is gone, and no other has room for it: {cause}")
             else:
+                ours = (failure for failure in verdict.stopped if failure.client == self._sender.client)
+                lane.stopped |= {failure.stopped[1]: failure for failure in ours}
                 self._rebuild(lane, verdict.epoch, cause, moves)
             if self._fleet.devices is not devices or call.flight.epoch in lane.losses:
                 self._on_change()

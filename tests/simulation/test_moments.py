@@ -1,0 +1,100 @@
+"""Deaths at particular moments, which random schedules seldom meet. Each step is first run once, to plan it."""
+
+import numpy as np
+import pytest
+import test_simulation as now
+from test_simulation import simulate
+
+import eagre as eg
+from eagre.errors import CancelledError, InvalidArgumentError
+
+
+@eg.custom_op(infer=lambda x, seconds: x)
+def nap(x, seconds):
+    now.world.clock.sleep(seconds)
+    return x
+
+
+def kill(device):
+    now.world.crash(now.world.devices[device])
+
+
+@pytest.mark.parametrize("scheduler_too", [False, True])
+def test_a_call_that_was_called_off_stays_so(tmp_path, scheduler_too):
+    def work():
+        pd = eg.ParallelDevice(["CPU:0", "CPU:1"])
+        with pd:
+            count = eg.Variable(0)
+
+        @eg.function
+        def step(x):
+            eg.assert_(x > 0)
+            return count.assign_add(1) * x
+
+        bad = pd.scalars([1, -1]).wait()
+        step(pd.scalars([1, 1])).wait()
+        nap(eg.ones(1, device="CPU:0"), seconds=3)
+        result = pd.unpack(step(bad))[0]
+        for _ in range(3):
+            with pytest.raises(InvalidArgumentError, match="assertion failed"):
+                result.numpy()
+            eg.async_clear_error()
+            assert eg.get(pd.unpack(count)) == [1, 1]
+            if scheduler_too:
+                now.world.crash(now.world.scheduler)
+                eg.async_wait()
+            kill(pd.components[0])
+
+    simulate(work, 1, tmp_path)
+
+
+def test_cancelling_and_killing_a_stuck_device_keeps_what_it_had_finished(tmp_path):
+    def work():
+        for seconds in (0, 1000):
+            v = eg.Variable(np.ones(2))
+            x = v + 1
+            stuck = nap(x, seconds=seconds)
+            x.wait()
+        eg.cancel()
+        for _ in range(2):
+            kill(x.device)
+            assert (v.tolist(), x.tolist()) == ([1, 1], [2, 2])
+            with pytest.raises(CancelledError):
+                stuck.numpy()
+
+    simulate(work, 1, tmp_path)
+
+
+def test_an_impure_ops_own_failure_outlives_a_death_later_in_its_batch(tmp_path):
+    @eg.custom_op(infer=lambda x: x, pure=False)
+    def write(x):
+        raise ValueError("disk full")
+
+    def work():
+        x = eg.ones(1)
+        for seconds in (0, 5):
+            eg.async_clear_error()
+            write(x)
+            nap(x, seconds=seconds)
+            now.world.clock.sleep(2)
+        kill(x.device)
+        with pytest.raises(InvalidArgumentError, match="disk full"):
+            eg.async_wait()
+
+    simulate(work, 1, tmp_path)
+
+
+def test_two_parallel_devices_keep_the_order_of_ops_on_a_device_that_they_share(tmp_path):
+    @eg.custom_op(infer=lambda x, name: x, pure=False)
+    def note(x, name):
+        now.launches[name, len(now.launches)] += 1
+        return x
+
+    def work():
+        first, second = (eg.ParallelDevice([name]).scalars([0]) for name in ("CPU:0", "cpu:0"))
+        for name in range(12):
+            note((first, second)[name % 2], name=name % 4)
+        eg.async_wait()
+        assert [name for name, _ in now.launches] == [0, 1, 2, 3] * 3
+
+    simulate(work, 1, tmp_path)
