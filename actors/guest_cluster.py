@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import ray
 from eagre.actors.cluster import SCHEDULER_NAME, Cluster, Reply
 from eagre.actors.device import GUESTS
 from eagre.actors.guest_book import GuestLeft
-from eagre.actors.holding import HeldCalls
+from eagre.actors.holding import HeldCalls, resolved
 from eagre.actors.scheduler_state import CancelAsked, Event, SchedulerState
 from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.failures import Failure
@@ -73,6 +73,9 @@ class GuestCluster(Cluster):
     def run(self, device: str, payload: bytes, sources: dict[int, Any]) -> Reply:
         send = partial(self._call_in_turn, device, "run_for_guest", payload, *([sources] if sources else ()))
         return self._held[device].add(send, sources, self._cancel_below)
+
+    def sizes(self, refs: Sequence[Any]) -> list[int]:
+        return [0 if ref is None else Cluster.sizes(self, [ref])[0] for ref in map(resolved, refs)]
 
     def _call_in_turn(self, device: str, method: str, *args: Any) -> Reply:
         return Reply(self, getattr(self._devices[device], method).options(concurrency_group=GUESTS).remote(*args))

@@ -39,6 +39,10 @@ class HeldReply(Reply):
             pass
         return self.ref
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A call that names it is sent only after it has been."""
+        return _same, (self.ref,)
+
     def _is_sent(self, timeout: float) -> bool:
         """It waits inside Ray, which lends the task's CPU meanwhile, maybe to the task that it waits for."""
         end = time.monotonic() + timeout
@@ -48,6 +52,17 @@ class HeldReply(Reply):
             if obstacle is None or obstacle.done(remaining):
                 time.sleep(_PAUSE_SECONDS)
         return self.ref is not self
+
+
+def _same(ref: Any) -> Any:
+    return ref
+
+
+def resolved(ref: Any) -> Any:
+    """The reference for which a `HeldReply` stands; `None` while there is none."""
+    if not isinstance(ref, HeldReply):
+        return ref
+    return None if ref.ref is ref else ref.ref
 
 
 class _Held(NamedTuple):
@@ -65,7 +80,7 @@ class HeldCalls:
         self.obstacle: Reply | None = None  # the import that the first call waits for
 
     def add(self, send: Callable[[], Reply], sources: dict[int, Source], cancel_below: int) -> Reply:
-        """`send` makes the call, with `sources` as they are by then."""
+        """`send` makes the call, which imports `sources`."""
         if not self._calls and not sources:
             return send()
         reply = HeldReply(self._cluster, self)
@@ -79,12 +94,10 @@ class HeldCalls:
         while self._calls:
             send, sources, reply = self._calls[0]
             for id, source in sources.items():
-                if isinstance(source.ref, HeldReply):
-                    if source.ref.ref is source.ref:
-                        return self._watch(source.ref)
-                    source = sources[id] = source._replace(ref=source.ref.ref)
-                if id >= cancel_below and not (awaited := self._cluster.reply_of(source.ref)).done():
-                    return self._watch(awaited)
+                if (ref := resolved(source.ref)) is None:
+                    return self._watch(source.ref)
+                if id >= cancel_below and not self._cluster.reply_of(ref).done():
+                    return self._watch(self._cluster.reply_of(ref))
             reply.ref = send().ref
             self._calls.popleft()
         self.obstacle = None
@@ -100,9 +113,10 @@ class HeldCalls:
     def _watch(self, obstacle: Reply) -> None:
         def wait() -> None:
             with suppress(FailedPreconditionError):  # the context has been closed
-                while self.obstacle is obstacle and not obstacle.done(SLICE_SECONDS):
-                    pass
-                self._wake()
+                while self.obstacle is obstacle:
+                    if obstacle.done(SLICE_SECONDS):
+                        self.obstacle = None
+                        self._wake()
 
         if self.obstacle is None or self.obstacle.ref is not obstacle.ref:
             self.obstacle = obstacle

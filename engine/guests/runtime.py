@@ -1,7 +1,8 @@
 """A guest's runtime. It differs from the owner's only in how it comes by actors, and in what a death means."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 from eagre.actors import private_ray, whereabouts
@@ -15,6 +16,7 @@ from eagre.devices.parcels import Invitation
 from eagre.engine.fleet import Fleet
 from eagre.engine.flight import Call
 from eagre.engine.guests.tasks import TaskWatch
+from eagre.engine.history import History, Segment
 from eagre.engine.lane import Lane, Shipment
 from eagre.engine.options import Options
 from eagre.engine.recovery.supervisor import Supervisor
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 _START_SECONDS = 60
 _POLL_SECONDS = 0.02
 _EVENTS_KEPT = 10_000
+_STORE_BYTES = 256 << 20
 
 
 class GuestLink(SchedulerLink):
@@ -81,9 +84,29 @@ class GuestFleet(Fleet):
         if self.recording:
             self._cluster.call(lane.device, "record", self._sender.client, True)
 
+    def store_bytes(self) -> int:
+        """Bounds the data that the log holds, as many guests share one object store."""
+        return min(super().store_bytes(), _STORE_BYTES)
+
     def give_up(self, lane: Lane, loss: Failure) -> None:
         self.losses[lane] = loss
         self._cluster.abandon_calls(lane.device, loss)
+
+
+class GuestHistory(History):
+    """Keeps what came from outside for as long as it lives, even beyond a cut."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.imported: defaultdict[Lane, dict[int, Shipment]] = defaultdict(dict)
+
+    def add(self, segment: Segment) -> None:
+        super().add(segment)
+        self.imported[segment.lane] |= {id: each for id, each in segment.imports.items() if each.origin is None}
+
+    def keep_imports(self, live: Container[int]) -> None:
+        for lane, imports in self.imported.items():
+            self.imported[lane] = {id: shipment for id, shipment in imports.items() if id in live}
 
 
 class GuestSupervisor(Supervisor):
@@ -91,21 +114,10 @@ class GuestSupervisor(Supervisor):
 
     _fleet: GuestFleet
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args, recovery=False)
-        self._imported: dict[tuple[Lane, int], Shipment] = {}
-
-    def _survey(self) -> None:
-        super()._survey()
-        self._cut_log()
-
-    def _cut_log(self) -> None:
-        """Keeps only the imports of live values, as many guests share one object store."""
-        history, live = self._sender.history, self._sender.live
-        for segment in history.recent:
-            self._imported |= {(segment.lane, id): each for id, each in segment.imports.items() if not each.origin}
-        self._imported = {(lane, id): each for (lane, id), each in self._imported.items() if id in live}
-        history.cut(len(history.recent), {})
+    def __init__(self, sender: Sender, *args: Any) -> None:
+        super().__init__(sender, *args, recovery=False)
+        sender.history = self._history = GuestHistory()
+        self.chores.append(lambda: self._history.keep_imports(sender.live))
 
     def mourn(self, call: Call, cause: str) -> Failure | None:
         if not call.is_stale:
@@ -119,14 +131,13 @@ class GuestSupervisor(Supervisor):
         loss = Failure(sender.client, next(sender.ids), UnavailableError, message, None, lane.device)
         self._scheduler.tell(events.OpsFailed((loss,)))
         self._fleet.give_up(lane, loss)
-        self._cut_log()
-        imported = {id: shipment for (home, id), shipment in self._imported.items() if home is lane}
+        self._history.keep_imports(sender.live)
+        imported = self._history.imported.pop(lane, {})
         if not imported or cause.startswith(NO_START):
-            self._imported = {key: shipment for key, shipment in self._imported.items() if key[0] is not lane}
             lane.lose(lane.epoch + 1, loss)
             return
         lane.succeed(lane.epoch + 1, moved=False)
-        lane.started, lane.defined, lane.cancellations = False, set(), []
+        lane.lost_batches, lane.started, lane.defined, lane.cancellations = lane.sent, False, set(), []
         lane.entries[:0] = [sender.live[id].record for id in imported]
         lane.imports |= imported
         sender.send(lane)
