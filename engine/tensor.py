@@ -58,6 +58,7 @@ class Tensor(ArrayMethods):
     __slots__ = ("__dict__", "__weakref__", "_value")
 
     _value: Value
+    _is_view = False  # whether NumPy would have made it a view; see `lost_updates`
 
     def __init__(self, data: TensorLike) -> None:
         self._value = creation.asarray(data)._value
@@ -67,6 +68,10 @@ class Tensor(ArrayMethods):
         tensor = object.__new__(Tensor)
         tensor._value = value
         return tensor
+
+    def _as_view(self) -> Self:
+        self._is_view = True
+        return self
 
     @property
     def _spec(self) -> Spec:
@@ -82,6 +87,8 @@ class Tensor(ArrayMethods):
         if (trace := current_trace()) is not None:
             trace.note_update(self)
         self._value = state.conformed(new, self._spec, self, sources)._value
+        if self._is_view:
+            lost_updates.watch(self)
         return self
 
     # What it is.
@@ -313,11 +320,11 @@ class Tensor(ArrayMethods):
 
     def __getitem__(self, key: Any, /) -> Tensor:
         pattern, operands = indexing.split_key(key, self._spec.shape)
-        return apply(indexing.GETITEM, self, *operands, pattern=pattern)
+        return apply(indexing.GETITEM, self, *operands, pattern=pattern)._as_view()
 
     def __setitem__(self, key: Any, value: TensorLike, /) -> None:
-        if sys.getrefcount(self) <= traps.TEMPORARY_REFERENCES:
-            traps.warn_if_temporary(self, sys._getframe(1))
+        if sys.getrefcount(self) <= traps.TEMPORARY_REFERENCES and traps.warn_if_temporary(self, sys._getframe(1)):
+            self._is_view = False  # one warning is enough
         pattern, operands = indexing.split_key(key, self._spec.shape)
         if not isinstance(value, Tensor) and type(value) not in WEAK_TYPES:
             with self._value.context.as_default():
@@ -327,7 +334,7 @@ class Tensor(ArrayMethods):
     @property
     def T(self) -> Tensor:
         """The tensor with its axes reversed."""
-        return apply(manipulation.PERMUTE_DIMS, self, axes=None)
+        return apply(manipulation.PERMUTE_DIMS, self, axes=None)._as_view()
 
     # Other protocols.
 
@@ -411,6 +418,6 @@ async def _read_when_ready(tensor: Tensor) -> np.ndarray[Any, Any]:
 
 
 # These import this module, and are used only once it has loaded.
-from eagre.engine import display  # noqa: E402
+from eagre.engine import display, lost_updates  # noqa: E402
 from eagre.engine.dispatch import apply, apply_operator  # noqa: E402
 from eagre.engine.ops import creation, indexing, linear_algebra, manipulation, state  # noqa: E402

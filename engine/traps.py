@@ -29,11 +29,12 @@ def _count_temporary_references() -> int:
 TEMPORARY_REFERENCES = _count_temporary_references()
 
 
-def warn_if_temporary(target: object, caller: FrameType) -> None:
+def warn_if_temporary(target: object, caller: FrameType) -> bool:
     """`target` has no more references than a temporary has; from Python 3.14 on, nor has a local variable."""
     assigning = opcode.opname[caller.f_code.co_code[caller.f_lasti]] in _ITEM_ASSIGNMENTS
-    if assigning and not any(local is target for local in caller.f_locals.values()):
+    if temporary := assigning and not any(local is target for local in caller.f_locals.values()):
         _warn("this assigns into a temporary tensor and changes nothing, as slices are copies; write u[i, j] = value")
+    return temporary
 
 
 def warn_if_narrowed(source: Any, target: Any) -> None:

@@ -127,3 +127,12 @@ def test_a_failure_that_a_library_swallows_still_fails_its_result(name):
     assert is_lazy_array(failed)  # it read the failure, and took that for laziness
     with pytest.raises(eg.errors.InvalidArgumentError, match="spoiled"):
         FUNCTIONS[name](failed, None).numpy()
+
+
+def test_library_code_that_writes_through_a_view_warns():
+    with pytest.warns(UserWarning, match="this update is lost") as caught:
+        signal.oaconvolve(eg.asarray(np.tile(Y, 20)), eg.asarray(Y[:8]))
+    assert "scipy" in caught[0].filename
+    estimator = mixture.GaussianMixture(1, init_params="random", random_state=0)
+    with sklearn.config_context(array_api_dispatch=True), pytest.warns(UserWarning, match="this update is lost"):
+        estimator.fit(eg.asarray(X))

@@ -1,5 +1,6 @@
 """The warnings for updates that would lose digits, or be lost altogether. Any other warning fails a test."""
 
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -60,3 +61,41 @@ def test_assignment_into_a_tensor_that_is_held_is_silent():
     exec("row[1] = 5", namespace)
     u[0, 1] += 5
     assert [x.tolist() for x in (row, listed[0], holder.row, namespace["row"], u[0])] == [[0, 5]] * 5
+
+
+VIEWS = ["u[0]", "u[:, 1:]", "u.T", "u.reshape(-1)", "u.swapaxes(0, 1)", "u.transpose(1, 0)[0]"]
+UPDATES = ["v[0] = 5", "v += 1", "v[0] = [1.0][0]; v[-1] = 2; v *= 2", "np.add(v, 1, out=v)"]
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("update", UPDATES)
+def test_an_updated_view_that_is_dropped_unread_warns_once_at_its_update(view, update):
+    u = eg.zeros((2, 2))
+    with pytest.warns(UserWarning, match="this update is lost") as caught:
+        exec(f"v = {view}\n{update}\ndel v", {"u": u, "np": np})
+    assert [(warning.filename, warning.lineno) for warning in caught] == [("<string>", 2)]
+    assert not u.any()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "u[0] += 1",
+        "u[0, 1:] *= 2",
+        "v = u[0]; v += 1; u[0] = v",
+        "v = u[0]; v += 1; u + v",
+        "v = u[0]; v += 1; assert eg.asarray(v) is v and type(v) is eg.Tensor",
+        "v = u[0]; v += 1; assert eg.astype(v, u.dtype, copy=False) is v",
+        "v = u[0]; v[0] = 1; assert repr(v).startswith('<Tensor')",
+        "v = u[0]; v += 1; v.sum(); v += 1",  # a loop's last update is often unread
+        "v = u[0].copy(); v += 1",
+        "v = u[0, 0]; v += 1",
+        "v = u + 1; v += 1",
+        "eg.function(lambda x: x[0].__iadd__(1))(u)",
+        "eg.grad(lambda x: x[0].__imul__(2).sum())(u)",
+    ],
+)
+def test_an_update_that_is_used_or_not_of_a_view_is_silent(program):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        exec(f"{program}\nv = None", {"u": eg.zeros((2, 2)), "eg": eg})
+    assert caught == []

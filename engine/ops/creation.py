@@ -72,7 +72,8 @@ def _first_tensor(items: Sequence[Any]) -> Any:
 
 
 def _converted(x: Tensor, dtype: DType | None, device: Device, copy: bool | None) -> Tensor:
-    result = x if type(x) is Tensor and not copy else Tensor._around(x._value)
+    value = x._value  # first, as it makes an updated view a plain tensor again
+    result = x if type(x) is Tensor and not copy else Tensor._around(value)
     if dtype is not None:
         result = numerics.astype(result, dtype, copy=False)
     if device is not None and not (device == result.device and result._value.kind.deliberate):

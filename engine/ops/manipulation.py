@@ -72,7 +72,7 @@ RESHAPE = Op("reshape", _reshape)
 
 def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape, in which one size may be -1. Results never alias, whatever `copy`."""
-    return apply(RESHAPE, x, shape=arguments.shape(shape))
+    return apply(RESHAPE, x, shape=arguments.shape(shape))._as_view()
 
 
 def _flatten(x: Spec) -> Spec:
@@ -99,7 +99,7 @@ PERMUTE_DIMS = Op("permute_dims", _permute_dims)
 
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     """`x` with its axes in this order."""
-    return apply(PERMUTE_DIMS, x, axes=arguments.static_shape(axes))
+    return apply(PERMUTE_DIMS, x, axes=arguments.static_shape(axes))._as_view()
 
 
 def _moveaxis(x: Spec, *, source: Any, destination: Any) -> Spec:
@@ -116,7 +116,7 @@ MOVEAXIS = Op("moveaxis", _moveaxis)
 
 def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
     """`x` with some axes moved, and the others in their old order."""
-    return apply(MOVEAXIS, x, source=arguments.axes(source), destination=arguments.axes(destination))
+    return apply(MOVEAXIS, x, source=arguments.axes(source), destination=arguments.axes(destination))._as_view()
 
 
 def _expand_dims(x: Spec, *, axis: Any) -> Spec:

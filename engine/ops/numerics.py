@@ -36,7 +36,8 @@ ASTYPE = Op("astype", _astype, any_rank=True)
 def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: Device = None) -> Tensor:
     """`x` cast to a dtype. With `copy=False`, `x` itself if there is nothing to change."""
     dtype = as_dtype(dtype, arguments.precision(x))
-    if device is None and type(x) is Tensor and x._spec.dtype is not None and x._spec.dtype == dtype:
+    known = x._spec.dtype if isinstance(x, Tensor) else None
+    if device is None and type(x) is Tensor and known is not None and known == dtype:
         return x.__copy__() if copy else x
     if device is not None and isinstance(x, Tensor):
         x = x.to_device(device)
