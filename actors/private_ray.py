@@ -1,6 +1,8 @@
 """Starts or joins Ray as a good guest: no outside traffic, no noise, and the process left as it was."""
 
 import faulthandler
+import functools
+import inspect
 import logging
 import os
 import sys
@@ -105,14 +107,35 @@ def _connect(address: str) -> None:
             import ray
 
         if address == "local":
-            with quiet_start():
-                ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+            try:
+                with quiet_start():
+                    ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+            except Exception as error:  # Ray raises the bare class when it times out on a busy machine
+                raise UnavailableError(f"the private Ray did not start; the next op tries again: {error}") from error
+            _omit_death_notices(session())
         else:
             try:
                 ray.init(address, logging_level=logging.ERROR)
             except (ConnectionError, ValueError) as error:
                 raise UnavailableError(f"cannot join the Ray cluster at {address!r}: {error}") from error
     _own_session = session()
+
+
+def _omit_death_notices(private: object) -> None:
+    """Ray prints a paragraph when a worker dies. eagre reports a device's death itself, and Ray a task's in its error.
+
+    Everything else is still printed, and so is all of any other Ray that this process joins later.
+    """
+    worker: Any = sys.modules["ray._private.worker"]
+    original = inspect.unwrap(worker.print_to_stdstream)
+
+    @functools.wraps(original)
+    def print_others(data: dict[str, Any], ignore_prefix: bool) -> None:
+        notice = data.get("pid") == "raylet" and all(line.startswith("A worker died") for line in data["lines"])
+        if not (notice and session() is private):
+            original(data, ignore_prefix)
+
+    worker.print_to_stdstream = print_others
 
 
 @contextmanager

@@ -50,7 +50,7 @@ ORDINARY_PROGRAM = """
 """
 
 EVENTFUL_PROGRAM = """
-    import json, os, warnings
+    import json, os, time, warnings
     import psutil
     import eagre as eg
 
@@ -86,11 +86,17 @@ EVENTFUL_PROGRAM = """
 
     eg.init(default_precision=64)
     report["restarted"] = str(eg.ones(2).numpy().dtype)
+    survivor = eg.ones(2, device="CPU:0").wait()
+    eg.testing.kill_device("CPU:0")
+    eg.custom_op(lambda x: print("a kernel speaks", flush=True) or x)(survivor).wait()
+    time.sleep(0.5)  # Ray polls its workers' output
     report["after a restart"] = refusals(x.numpy, lambda: x + eg.ones(2))
     with open("report.json", "w") as file:
         json.dump(report, file)
 
     eg.check_numerics(eg.ones(2) / 0, message="the forgotten one")
+    part = survivor[:1]
+    part += 1
 """
 
 PROGRAM_WITH_ITS_OWN_RAY = """
@@ -192,6 +198,16 @@ def test_shutdown_stops_ray_and_old_tensors_say_so(eventful):
 def test_eagre_starts_again_with_other_options_after_shutdown(eventful):
     assert eventful["restarted"] == "float64"
     assert ["eg.shutdown()" in message for message in eventful["after a restart"]] == [True] * 2
+
+
+def test_only_eagre_reports_a_devices_death_and_kernels_still_print(eventful):
+    assert eventful["terminal"].count("died, and its tensors are being rebuilt") == 1
+    assert "raylet" not in eventful["terminal"]
+    assert "a kernel speaks" in eventful["terminal"]
+
+
+def test_an_update_of_a_slice_that_is_never_read_is_reported_at_exit(eventful):
+    assert eventful["terminal"].count("this update is lost") == 1
 
 
 def test_an_unread_failure_is_reported_at_exit_with_its_line(eventful):
