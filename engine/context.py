@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Generic, NamedTuple, Self, SupportsIndex, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, SupportsIndex, TypeVar, overload
 
 from eagre.devices.dtypes import WITH_VARIANTS
 from eagre.devices.errors import FailedPreconditionError, NotFoundError
@@ -80,6 +80,14 @@ class Context:
         self._assigning = threading.RLock()
         self._functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._random = (int.from_bytes(os.urandom(8)), itertools.count())
+
+    if not TYPE_CHECKING:  # to a type checker, it would allow every name
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if not name.startswith("_") and not hasattr(type(self), name):
+                settings = ", ".join(key for key, member in vars(Context).items() if isinstance(member, _Setting))
+                raise AttributeError(f"{name!r} is not a setting: those are {settings}. Options go to eg.init")
+            super().__setattr__(name, value)
 
     @property
     def _runtime(self) -> Runtime:

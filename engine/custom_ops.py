@@ -27,8 +27,8 @@ class CustomOp:
         if outputs is not None:
             check_count("outputs", outputs, 1, 4096)
         functools.update_wrapper(self, kernel, updated=())
-        self.name: str = getattr(kernel, "__name__", type(kernel).__name__)
-        self.pure = pure
+        self._name: str = getattr(kernel, "__name__", type(kernel).__name__)
+        self._pure = pure
         self._infer, self._outputs = infer, outputs
         self._kernels: dict[str, Function] = {}
         self._gradient: Function | None = None
@@ -40,7 +40,7 @@ class CustomOp:
             raise ValueError(f"register_kernel takes 'CPU' or 'GPU' and a function, not {device_type!r}, {kernel!r}")
         self._kernels[device_type] = kernel
         self.__dict__.pop("_op", None)
-        custom_ops[self.name] = frozenset(self._kernels)
+        custom_ops[self._name] = frozenset(self._kernels)
 
     def register_gradient(self, gradient: Function) -> Function:
         """Gives the op a rule, `gradient(g, *inputs, **attributes)`, written in eagre's ops. It can decorate.
@@ -62,17 +62,17 @@ class CustomOp:
     @functools.cached_property
     def _op(self) -> Op:
         """Made at the first call, when all that the kernels refer to exists; their closures are copied then."""
-        packed = {where: library.pack(kernel, f"the op {self.name}") for where, kernel in self._kernels.items()}
+        packed = {where: library.pack(kernel, f"the op {self._name}") for where, kernel in self._kernels.items()}
         rule = functools.partial(_rule, self._infer)
-        impure = not self.pure
-        op = Op(self.name, rule, count=lambda attrs: attrs["count"], kernels=packed, effect=impure, impure=impure)
+        impure = not self._pure
+        op = Op(self._name, rule, count=lambda attrs: attrs["count"], kernels=packed, effect=impure, impure=impure)
         return self._differentiable(op)
 
     def __call__(self, *inputs: TensorLike, **attributes: Any) -> Any:
         import cloudpickle
 
         if tensors := [name for name, value in attributes.items() if isinstance(value, Tensor)]:
-            raise TypeError(f"{self.name}: keywords are attributes, so pass the tensor {tensors[0]} by position")
+            raise TypeError(f"{self._name}: keywords are attributes, so pass the tensor {tensors[0]} by position")
         count = self._outputs or self._count_outputs(inputs, attributes)
         outputs = apply(self._op, *inputs, attributes=cloudpickle.dumps(attributes), count=count)
         return outputs[0] if count == 1 else tuple(outputs)

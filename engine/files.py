@@ -1,5 +1,6 @@
 """Saving and loading tensors, on the caller's file system and as bytes. Loading never runs code from a file."""
 
+import errno
 import mmap
 import os
 from collections.abc import Iterator
@@ -16,11 +17,18 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Writes nested lists, tuples and dicts of tensors to a safetensors file, whole or not at all."""
     import safetensors.numpy
 
-    contents = file_format.Writer(trees.get(tree))
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save takes a path and then the tensors, but its first argument is a {type(path).__name__}")
     target = os.path.realpath(path)
+    if os.path.isdir(target):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    contents = file_format.Writer(trees.get(tree))
     partial = f"{target}.{os.urandom(4).hex()}.partial"
-    with open(partial, "xb") as probe:  # a bad folder gets the usual error, and the file the usual permissions
-        mode = os.stat(target if os.path.exists(target) else probe.fileno()).st_mode
+    try:
+        with open(partial, "xb") as probe:  # a bad folder gets the usual error, and the file the usual permissions
+            mode = os.stat(target if os.path.exists(target) else probe.fileno()).st_mode
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     try:
         try:
             safetensors.numpy.save_file(contents.arrays, partial, contents.metadata)

@@ -8,6 +8,7 @@ import numpy as np
 
 from eagre.devices import dtypes
 from eagre.devices.dtypes import DType
+from eagre.engine.planning import MAX_RANK
 
 _PYTHON_TYPES = frozenset({bool, int, float, complex, str})
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -89,21 +90,25 @@ def _read(data: Any, dtype: DType | None) -> Any:
         raise ValueError(f"the nested lists are ragged, but a tensor's rows have one length: {error}") from None
 
 
-def leaf_types(data: Any) -> set[type]:
+def leaf_types(data: Any, depth: int = 1) -> set[type]:
     """The classes of the items in nested lists."""
     if isinstance(data, range):
         return {int}
     if not isinstance(data, list | tuple):
         return {type(data)}
+    if depth > MAX_RANK:
+        raise ValueError(f"a tensor has at most {MAX_RANK} dimensions, but these lists nest deeper, or hold themselves")
     types = set(map(type, data))
     if not any(issubclass(found, list | tuple | range) for found in types):
         return types
-    return set().union(*map(leaf_types, data))
+    return set().union(*(leaf_types(item, depth + 1) for item in data))
 
 
 def _object_error(array: Any, data: Any) -> Exception:
     if isinstance(data, np.ndarray):
         return TypeError("a tensor cannot hold an object array; convert it first, as with data.astype(float)")
+    if isinstance(data, dict):
+        return TypeError("cannot make a tensor from a dict; to apply a function to each of its values, use eg.tree_map")
     if hasattr(data, "toarray"):
         return TypeError(f"tensors are dense, and a {type(data).__name__} is sparse; pass data.toarray()")
     strange = [item for item in array.flat if not isinstance(item, _NUMBERS)]

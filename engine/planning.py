@@ -24,6 +24,7 @@ from eagre.engine.scope import Scope
 from eagre.engine.value import Kind, kind_of
 
 MAX_RANK = 64
+MAX_OUTPUTS = 2**20  # each is an object in the caller's process
 
 
 class Late(NamedTuple):
@@ -138,7 +139,9 @@ def _predict(
     op: Op, specs: list[Spec], attrs: dict[str, Any], late: tuple[str, ...]
 ) -> tuple[tuple[Spec, ...], Diagnosis | None]:
     """The outputs' specs, or why the op must fail."""
-    unknown = (UNKNOWN,) * (op.count(attrs) if op.count else 1)
+    if (count := op.count(attrs) if op.count else 1) > MAX_OUTPUTS:
+        raise ValueError(f"{op.name}: an op has at most {MAX_OUTPUTS:,} outputs, not {count:,}")
+    unknown = (UNKNOWN,) * count
     if late == ("shape",) and specs[-1].complete and specs[-1].ndim <= 1:  # its length is the rank
         specs, attrs = specs[:-1], attrs | {"shape": (None,) * min(MAX_RANK + 1, *specs[-1].shape or (1,))}
     elif late:

@@ -1162,7 +1162,7 @@ def _(draw):
     yield Bad(ones(2), ones(3))
 
 
-@row("Variable.conform", lambda old, new: new.astype(old.dtype), function=after_assigning, exact=True, halves=None)
+@row("Variable.update", lambda old, new: new.astype(old.dtype), function=after_assigning, exact=True, halves=None)
 def _(draw):
     for x in draw.arrays(INEXACTS):
         yield Call(x, draw.array(x.shape, "int16"))

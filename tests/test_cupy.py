@@ -88,7 +88,7 @@ def test_only_programs_of_small_plain_kernels_become_cuda_graphs(ctx):
     def capturable(step, size=16, count=20):
         f = eg.function(lambda x: functools.reduce(lambda x, _: step(x), range(count), x))
         x = eg.ones(size)
-        (stage,) = executable_for(ctx, f.get_concrete_function(x).flow, [x]).stages
+        (stage,) = executable_for(ctx, f.get_concrete_function(x)._flow, [x]).stages
         return is_capturable(stage.program)
 
     assert capturable(lambda x: x + 1)

@@ -15,7 +15,7 @@ from eagre.devices.kernels.registry import KERNELS, Array, Kernel, Module
 
 DTYPES = dtypes.NUMBER - {"bfloat16"}
 # These never look at an item, so they also take strings, which stay in host memory, and variants.
-MOVERS = frozenset({"assign", "conform", "constant", "identity", "receive", "shape", "size"})
+MOVERS = frozenset({"assign", "constant", "identity", "receive", "shape", "size", "update"})
 
 Run = Callable[..., Any]
 

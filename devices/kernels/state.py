@@ -18,7 +18,7 @@ def assign(xp: Module, current: Any, good: Any, new: Any, *, spec: Spec, fresh: 
 
 
 @kernel(WITH_VARIANTS, may_view=True)
-def conform(xp: Module, x: Array, *like: Array, spec: Spec) -> Array:
+def update(xp: Module, x: Array, *like: Array, spec: Spec) -> Array:
     """`x` as the new value of something of this spec, or of the spec of `like` if that is not all known."""
     spec = spec_of(like[0]) if like else spec
     check_assignable(spec_of(x), spec)

@@ -1,5 +1,6 @@
 """`cond` and `while_loop`: plain Python when eager, and one op with graphs of its own when traced."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -71,6 +72,23 @@ def _flatten(tree: Any) -> tuple[list[Tensor], Any]:
     return [creation.asarray(leaf, copy=True) for leaf in leaves], structure
 
 
+def _check_takes(count: int, usage: str, *functions: Any) -> None:
+    """Other libraries pass operands to branches, or a loop's state part by part."""
+    for function in functions:
+        if not callable(function):
+            raise TypeError(f"{usage}, not a {type(function).__name__}")
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*[None] * count)
+        except TypeError as mismatch:
+            raise TypeError(f"{usage}; {mismatch}") from None
+        except ValueError:  # a built-in that has no signature
+            continue
+
+
+def _outline(structure: Any) -> str:
+    return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+
+
 def _merged(a: Spec, b: Spec, problem: str) -> Spec:
     """What is known of a value that may be either."""
     if not a.admits(b):
@@ -78,9 +96,11 @@ def _merged(a: Spec, b: Spec, problem: str) -> Spec:
     return merged([a, b])
 
 
-def _kept_to(before: Tensor, after: Tensor) -> Tensor:
+def _kept_to(before: Tensor, after: Tensor, path: tuple[Any, ...]) -> Tensor:
     """A loop's next state. What cannot be checked now is checked in each round."""
-    known = _merged(before._spec, after._spec, "while_loop's body must keep the dtypes and shapes of its state")
+    part = "state" + "".join(f"[{key!r}]" for key in path)
+    problem = f"while_loop's body must keep the dtypes and shapes of its state, but {part} before and after it is"
+    known = _merged(before._spec, after._spec, problem)
     return after if str(known) == str(before._spec) else conformed(after, before._spec, before, ())
 
 
@@ -97,6 +117,7 @@ def _extend(flow: Dataflow, trace: Trace, variables: Sequence[Variable], assigne
 
 def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """`if_true()` if `pred` holds, else `if_false()`. When traced, the device decides, and runs one branch."""
+    _check_takes(0, "cond's branches are functions of no arguments, such as `lambda: -x`", if_true, if_false)
     outer = current_trace()
     if outer is None or not isinstance(pred, Tensor):
         return if_true() if _holds(pred) else if_false()
@@ -114,7 +135,7 @@ def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], An
             variables |= {key: variable for key, (variable, _) in trace.assigned.items()}
     (*_, specs_a, structure), (*_, specs_b, other) = sections
     if structure != other:
-        raise TypeError(f"cond's branches must return the same structure: {structure} and {other}")
+        raise TypeError(f"cond's branches must return the same structure: {_outline(structure)} and {_outline(other)}")
     problem = "cond's branches must return the same dtypes and shapes"
     specs = [_merged(a, b, problem) for a, b in zip(specs_a, specs_b, strict=True)]
     changed = list(variables.values())
@@ -133,6 +154,7 @@ def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], st
 
     The state is a tensor, or nested lists, tuples and dicts of them, whose dtypes and shapes must not change.
     """
+    _check_takes(1, "while_loop's condition and body are functions of one argument, the whole state", cond, body)
     start, structure = _flatten(state)
     outer = current_trace()
     if outer is None:
@@ -154,8 +176,11 @@ def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], st
     with trace.recording():
         results, returned = _flatten(body(traced_state()))
         if returned != structure and (structure.num_leaves or results):
-            raise TypeError(f"while_loop's body must return the structure of its state: {structure}, not {returned}")
-        results = [_kept_to(before, after) for before, after in zip(parameters, results, strict=False)]
+            raise TypeError(
+                f"while_loop's body must return the structure of its state: {_outline(structure)}, "
+                f"not {_outline(returned)}"
+            )
+        results = list(map(_kept_to, parameters, results, structure.paths()))
         changed = [variable for variable, _ in trace.assigned.values()]
         assigned = {key: trace.ref(value) for key, (_, value) in trace.assigned.items()}
         placement = _beside_parallel([*results, *changed])

@@ -106,9 +106,9 @@ class ConcreteFunction:
                 for x in (*results, *(parameters[at] for at in self._updated), *self._variables)
                 if isinstance(x, Tensor)
             ]
-            self.traced = trace.dataflow(tensors, assigns=bool(self._variables), jit_compile=jit_compile)
-        trace.seal(self.traced)
-        self.flow = passes.optimized(self.traced)
+            self._traced = trace.dataflow(tensors, assigns=bool(self._variables), jit_compile=jit_compile)
+        trace.seal(self._traced)
+        self._flow = passes.optimized(self._traced)
         self._leaves = [_OUTPUT if isinstance(x, Tensor) else x for x in results]
         self._returned = sum(leaf is _OUTPUT for leaf in self._leaves)
         call.context._functions[self.name] = self
@@ -116,7 +116,7 @@ class ConcreteFunction:
     @property
     def graph(self) -> listing.GraphListing:
         """The ops as they were traced."""
-        return listing.listed(self.traced)._replace(name=self.name)
+        return listing.listed(self._traced)._replace(name=self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(args, kwargs)
@@ -136,7 +136,7 @@ class ConcreteFunction:
             raise TypeError("a TensorSpec has no data: pass it to get_concrete_function, and call with tensors")
         trace = self._trace
         with trace.context._assigning if self._variables else nullcontext():
-            outputs = executable.run(trace.context, self.flow, [*call.inputs, *trace.supplied()])
+            outputs = executable.run(trace.context, self._flow, [*call.inputs, *trace.supplied()])
             assign_together(self._variables, outputs[len(outputs) - len(self._variables) :])
         for position, output in zip(self._updated, outputs[self._returned :], strict=False):
             call.inputs[position]._value = output._value
@@ -195,7 +195,7 @@ class Function:
         concrete = self._concrete(call)
         kinds = call.input_kinds() + [value.kind for slot in concrete._trace.slots.values() for value in slot.values]
         return functools.partial(
-            compiler_ir.show, concrete.traced, executable.executable_for(call.context, concrete.flow, kinds)
+            compiler_ir.show, concrete._traced, executable.executable_for(call.context, concrete._flow, kinds)
         )
 
     def _concrete(self, call: Call) -> ConcreteFunction:
@@ -203,7 +203,10 @@ class Function:
         try:
             hash(key)
         except TypeError as error:
-            raise TypeError(f"{self._name}: an argument that is not a tensor must be hashable ({error})") from None
+            raise TypeError(
+                f"{self._name}: an argument that is not a tensor must be hashable ({error}). "
+                "Tensors are found only in lists, tuples, named tuples and dicts"
+            ) from None
         with self._lock:
             concrete = self._traces.pop(key, None)
             self._misses = 0 if concrete else self._misses + 1

@@ -17,13 +17,15 @@ from eagre.engine.functions.graph import BesideOperand, Dataflow, Node, Ref
 from eagre.engine.functions.plans import Plans
 from eagre.engine.op import Op
 from eagre.engine.planning import Beside
-from eagre.engine.scope import Scope, current_scope, entered
+from eagre.engine.scope import Scope, current_scope, current_trace, entered
 from eagre.engine.sites import current_site
 from eagre.engine.tensor import Tensor
 from eagre.engine.value import Kind, Value
 
 if TYPE_CHECKING:
     from eagre.engine.variable import Variable
+
+MAX_DEPTH = 32  # each level takes Python's stack, here and on the device
 
 
 class Traced(Value):
@@ -77,6 +79,12 @@ class Trace:
         self._rebound: list[tuple[weakref.ref[Tensor], Value]] = []  # handles on outside values, updated in place
         self._returned: set[Value] = set()
         self._outer = current_scope.get()
+        self._depth: int = 1 if (around := current_trace()) is None else around._depth + 1
+        if self._depth > MAX_DEPTH:
+            raise RecursionError(
+                f"traced functions, branches and loops nest at most {MAX_DEPTH} deep, and {name} is deeper. Both "
+                "branches of a cond are traced, so no tensor can end a recursion; use eg.while_loop"
+            )
         self._plans = Plans(context._runtime)
         self._nested = nested  # a branch or loop, whose constants belong to the function around it
 

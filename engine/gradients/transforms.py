@@ -88,9 +88,10 @@ def _differentiable(path: tuple[Any, ...], leaf: Any) -> Tensor:
         if dtype_name(leaf.dtype) in INEXACT:
             return leaf
     place = f"argument {path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
+    advice = "Cast it, as in 3.0 for 3" if isinstance(leaf, Tensor) else "Keep tensors in lists, tuples and dicts"
     raise TypeError(
         f"a gradient is taken with respect to floats or complex numbers, but {place} is {_named(leaf)}. "
-        "Cast it, as in 3.0 for 3, or pass it in an argument that argnums does not name"
+        f"{advice}, or pass it in an argument that argnums does not name"
     )
 
 

@@ -36,6 +36,14 @@ INTEGERS = Op("random_integers", _drawn, scalars="immediate")
 PERMUTATION = Op("random_permutation", _permuted, scalars="immediate")
 
 
+def _refuse_numpys_order(op: Op, shape: Any, parameters: tuple[Any, Any]) -> None:
+    """NumPy's `normal(0, 1, 100)` would otherwise give an empty tensor in silence."""
+    given = any(type(ours) is not int or ours != default for ours, default in zip(parameters, (0, 1), strict=True))
+    if isinstance(shape, float) or (type(shape) is int and shape <= 0 and given):
+        name = op.name.removeprefix("random_")
+        raise TypeError(f"{name} takes the shape first, unlike NumPy's, as in {name}((100,), 0, 10); it got {shape}")
+
+
 class Generator:
     """A stream of draws of its own, which the global seed and other draws do not affect."""
 
@@ -53,6 +61,7 @@ class Generator:
         return self._next_key() if trace is None or trace is self._seeded_in else trace.draw(self._key)
 
     def _draw(self, op: Op, shape: ShapeLike, parameters: tuple[Any, Any], dtype: Any, device: Device) -> Tensor:
+        _refuse_numpys_order(op, shape, parameters)
         default, allowed = (int, INTEGER) if op is INTEGERS else (float, FLOAT)
         dtype = as_dtype(default if dtype is None else dtype, arguments.precision(shape, *parameters))
         if dtype_name(dtype) not in allowed:

@@ -30,7 +30,7 @@ def _conform(x: Spec, *like: Spec, spec: Spec) -> Spec:
 
 READ_UNINITIALIZED = Op("read_variable", _read_uninitialized)
 ASSIGN = Op("assign", _assign, count=lambda attrs: 2, any_rank=True)
-CONFORM = Op("conform", _conform, any_rank=True)
+CONFORM = Op("update", _conform, any_rank=True)
 
 
 def conformed(new: Tensor, spec: Spec, old: Any, sources: Sequence[Any]) -> Tensor:

@@ -161,8 +161,9 @@ def _members(owner: Context, names: Sequence[str | DeviceRecord]) -> list[Lane]:
         if device not in runtime.devices:
             placement = runtime.place(Question("identity", frozenset(), soft=False, pinned=wanted))
             if placement.device is None:
+                advice = ". To split the CPU, start with eg.init(cpu_devices=n)" if wanted.type == "CPU" else ""
                 raise InvalidArgumentError(
-                    f"component {rank}, {name_text(name)!r}: {placement.reason}", "ParallelDevice"
+                    f"component {rank}, {name_text(name)!r}: {placement.reason}{advice}", "ParallelDevice"
                 )
             device = str(placement.device)
         if ranks.setdefault(device, rank) != rank:

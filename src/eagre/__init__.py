@@ -36,6 +36,7 @@ from eagre.engine.functions.control_flow import cond, while_loop
 from eagre.engine.functions.function import function
 from eagre.engine.functions.listing import collect_graphs
 from eagre.engine.gradients.transforms import grad, value_and_grad
+from eagre.engine.habits import missing as _missing
 from eagre.engine.inspection import __array_namespace_info__
 from eagre.engine.ops.creation import asarray, constant, convert_to_matching, from_dlpack, from_object_ref
 from eagre.engine.ops.data_types import can_cast, finfo, iinfo, isdtype, result_type
@@ -204,7 +205,7 @@ else:
     def __getattr__(name: str) -> object:
         if name == "bfloat16":  # its package is slow to import
             return _dtypes.bfloat16()
-        raise AttributeError(f"module 'eagre' has no attribute {name!r}")
+        raise _missing(__name__, name)
 
 
 __all__ = [

@@ -1,5 +1,8 @@
 """Discrete Fourier transforms: the Array API's extension."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from eagre.engine.habits import missing as _missing
 from eagre.engine.ops.fourier import (
     fft,
     fftfreq,
@@ -33,3 +36,8 @@ __all__ = [
     "rfftfreq",
     "rfftn",
 ]
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        raise _missing(__name__, name)

@@ -1,5 +1,8 @@
 """Linear algebra: the Array API's extension, with `lstsq` and `solve_triangular`."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from eagre.engine.habits import missing as _missing
 from eagre.engine.ops.einsum import outer
 from eagre.engine.ops.linear_algebra import (
     cross,
@@ -61,3 +64,8 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        raise _missing(__name__, name)
