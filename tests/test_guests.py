@@ -257,10 +257,25 @@ def test_what_cannot_be_passed_says_what_can(ctx):
         get(in_task(lambda x: (x.wait(), eg.testing.kill_device("CPU:0")), eg.ones(1)))
 
 
+def test_using_a_tensor_while_ray_unpickles_it_is_an_error_and_no_hang(ctx):
+    class Hasty:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+        def __setstate__(self, state):
+            with pytest.raises(eg.errors.FailedPreconditionError, match="use it later"):
+                state["tensor"] + 1
+            self.tensor = state["tensor"]
+
+    assert (get(ray.put(Hasty(eg.ones(2)))).tensor + 1).tolist() == [2, 2]
+
+
 def test_a_guest_outlasts_the_deaths_of_the_owners_actors_but_not_the_owner(actors, new_context, caplog):
-    def begin(self, x):
+    def begin(self, x, refs):
         self.passed, self.computed = x, (x + 1).wait()
-        return x.to_device("CPU:1").tolist()  # the owner has not started that device
+        moved = x.to_device("CPU:1").tolist()  # the owner has not started that device
+        self.held = (eg.from_object_ref(refs[0]) + x).to_device("CPU:1")
+        return moved, self.held.ready()
 
     def leave_a_failure(self):
         eg.check_numerics(self.passed / 0, message="unread at the end")
@@ -274,8 +289,10 @@ def test_a_guest_outlasts_the_deaths_of_the_owners_actors_but_not_the_owner(acto
 
     context, actor = new_context(cpu_devices=2, gpus=0), actors[0]
     x = eg.ones(2) + 1
-    assert get(actor.call.remote(begin, x)) == [2, 2]
-    eg.testing.kill_device("CPU:0")
+    with Gate() as gate:
+        assert get(actor.call.remote(begin, x, [gate.ref])) == ([2, 2], False)
+        eg.testing.kill_device("CPU:0")
+        assert "UnavailableError" in get(actor.call.remote(outcome, "held"))
     assert "UnavailableError" in get(actor.call.remote(outcome, "computed"))
     assert get(actor.call.remote(outcome, "passed")) == [4, 4] == (x * 2).tolist()
     eg.testing.kill_scheduler()

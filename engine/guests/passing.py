@@ -11,7 +11,7 @@ import numpy as np
 
 from eagre.actors import whereabouts
 from eagre.devices import variants
-from eagre.devices.errors import InvalidArgumentError
+from eagre.devices.errors import FailedPreconditionError, InvalidArgumentError
 from eagre.devices.instructions import OPERANDS, RECEIVE, STEP, Request, Role, Step
 from eagre.devices.names import LOCAL_CPU
 from eagre.devices.parcels import Parcel
@@ -88,6 +88,11 @@ class Arrival(Tensor):
 
     @property
     def _value(self) -> Value:
+        if whereabouts.is_deserializing():
+            raise FailedPreconditionError(
+                "a tensor cannot be used while Ray unpickles it, as that would wait for ever; keep it in "
+                "__setstate__, and use it later"
+            )
         with Arrival._opening:
             if (parcel := vars(self).get("_parcel")) is not None:
                 home, fallback = vars(self)["_home"], vars(self)["_fallback"]
