@@ -10,6 +10,7 @@ class TensorShape(tuple[int | None, ...]):
 
     @property
     def ndims(self) -> int:
+        """The number of axes."""
         return len(self)
 
 

@@ -116,16 +116,19 @@ class Tensor(ArrayMethods):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         shape = self._spec.shape
         return len(self.shape if shape is None else shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         if None in (shape := self.shape):
             raise reading.disagreement(self._value, "size")
         return math.prod(shape)
 
     def get_shape(self) -> TensorShape:
+        """`shape`, under the name that eager runtimes give it."""
         return TensorShape(self.shape)
 
     def set_shape(self, shape: Sequence[int | None] | None) -> None:
@@ -167,6 +170,7 @@ class Tensor(ArrayMethods):
 
     @property
     def provenance(self) -> Provenance:
+        """The record of the op that made it, whose `inputs` lead further back."""
         return Provenance(self._value.runtime, self._value.record)
 
     def explain(self, *, timeout: float | None = 2.0, max_rows: int | None = 24) -> Explanation:
@@ -187,9 +191,11 @@ class Tensor(ArrayMethods):
         return manipulation.copy_to(self, device)
 
     def cpu(self, i: int = 0) -> Tensor:
+        """A copy on this node's CPU device `i`."""
         return self.to_device(f"CPU:{i}")
 
     def gpu(self, i: int = 0) -> Tensor:
+        """A copy on this node's GPU `i`."""
         return self.to_device(f"GPU:{i}")
 
     # Reading it.
@@ -200,9 +206,11 @@ class Tensor(ArrayMethods):
         return reading.owned_copy(array) if copy and not array.flags.writeable else array
 
     def item(self) -> Any:
+        """Reads the only element, as a Python value."""
         return self.numpy(copy=False).item()
 
     def tolist(self) -> Any:
+        """Reads the value, as nested lists of Python values."""
         return self.numpy(copy=False).tolist()
 
     def ready(self) -> bool:

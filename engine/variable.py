@@ -98,9 +98,11 @@ class Variable(Tensor):
         return [output._value for output in outputs]
 
     def assign_add(self, delta: TensorLike) -> Self:
+        """Adds to the value, as `+=` does."""
         return self._update(ufuncs.OPS["add"], delta)
 
     def assign_sub(self, delta: TensorLike) -> Self:
+        """Subtracts from the value, as `-=` does."""
         return self._update(ufuncs.OPS["subtract"], delta)
 
     def _update(self, op: Op, *operands: Any, **attrs: Any) -> Self:

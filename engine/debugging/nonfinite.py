@@ -53,16 +53,16 @@ class Nonfinite(Provenance):
         return "\n".join(lines)
 
 
-def first_nonfinite(tensor: Tensor, *, nan_only: bool = False) -> Nonfinite | None:
+def first_nonfinite(t: Tensor, *, nan_only: bool = False) -> Nonfinite | None:
     """The provenance record of the first op behind a tensor that made a NaN or infinity; `None` if there is none.
 
     It waits for the tensor, and replays the ops behind it without changing any value. If the NaN is older than
     the log, the record's `dropped` is true. So it is if nothing was found in what remains, and then the record is
     false. `nan_only` lets infinities pass.
     """
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"first_nonfinite takes a tensor, not {type(tensor).__name__}")
-    value = tensor._value
+    if not isinstance(t, Tensor):
+        raise TypeError(f"first_nonfinite takes a tensor, not {type(t).__name__}")
+    value = t._value
     runtime, members = value.runtime, value.kind.lane.members
     answers = request_all(runtime, [(lane, Request("describe", (value.id,))) for lane in members])
     outcomes = (answer if type(answer) is Failure else answer[0] for answer in answers)

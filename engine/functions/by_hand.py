@@ -41,6 +41,7 @@ class Graph:
 
     @contextmanager
     def as_default(self) -> Iterator[Self]:
+        """Adds the ops inside to this graph, instead of running them."""
         self._flows.clear()
         with self._trace.recording(resume=True):
             yield self

@@ -46,7 +46,9 @@ class Traced(Value):
     def misuse(self, *, ended: bool) -> TypeError:
         if ended:
             problem = "is used outside the trace that made it"
-            remedy = "Return it from the function or branch, or assign it to a variable"
+            remedy = (
+                "Return it from the function or branch, alone or in lists, tuples or dicts, or assign it to a variable"
+            )
         else:
             problem = "has no value yet, so it cannot be read, decide an `if`, or start a variable"
             remedy = "Use eg.cond, eg.while_loop or eg.where; make variables outside, or in `with eg.init_scope():`"

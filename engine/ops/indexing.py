@@ -216,6 +216,6 @@ def _scatter_add(x: Spec, indices: Spec, updates: Spec) -> Spec:
 SCATTER_ADD = Op("scatter_add", _scatter_add, scalars="weak")
 
 
-def scatter_add(x: TensorLike, indices: TensorLike, updates: TensorLike, /) -> Tensor:
+def scatter_add(x: TensorLike, indices: TensorLike, updates: TensorLike) -> Tensor:
     """A copy of `x` with `updates[i]` added to its row `indices[i]`. Repeated indices add up."""
     return apply(SCATTER_ADD, x, _as_indices(indices), updates)
