@@ -47,6 +47,8 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
         return apply(op, other, self)
 
     def in_place(self: Tensor, other: TensorLike, /) -> Tensor:
+        if self._is_view and lost_updates.is_stored_back(sys._getframe(1)):
+            self._is_view = False
         return self._update(op, other)
 
     return forward, reflected, in_place

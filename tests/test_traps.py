@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import eagre as eg
+from eagre.engine import lost_updates
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -99,3 +100,14 @@ def test_an_update_that_is_used_or_not_of_a_view_is_silent(program):
     with warnings.catch_warnings(record=True, action="always") as caught:
         exec(f"{program}\nv = None", {"u": eg.zeros((2, 2)), "eg": eg})
     assert caught == []
+
+
+def test_an_augmented_item_assignment_is_not_watched(monkeypatch):
+    watched = []
+    monkeypatch.setattr(lost_updates, "watch", watched.append)
+    u = eg.zeros((2, 2))
+    holder = SimpleNamespace(row=u[0])
+    u[0] += 1
+    u[1:] *= 2
+    holder.row += 1
+    assert [view is holder.row for view in watched] == [True]
