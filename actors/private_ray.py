@@ -144,7 +144,7 @@ def quiet_start() -> Iterator[None]:
 
     That server asks the cloud metadata addresses who it is, whatever the dashboard and usage settings.
     """
-    from ray._private import node, ray_constants
+    from ray._private import node, ray_constants, utils
 
     _ensure_token()
     with ExitStack() as stack:
@@ -153,6 +153,8 @@ def quiet_start() -> Iterator[None]:
             stack.enter_context(_replaced(ray_constants, name, value))
         stack.enter_context(_replaced(node.Node, "start_api_server", lambda *args, **kwargs: None))
         stack.enter_context(_replaced(node.Node, "start_monitor", lambda *args, **kwargs: None))  # autoscaler
+        # Without a dashboard, the node's agent need not serve one, nor this process load its libraries.
+        stack.enter_context(_replaced(utils, "get_dashboard_dependency_error", ImportError))
         yield
 
 

@@ -37,6 +37,7 @@ if sys.argv[0].endswith("dashboard.py"):
 # `ray start` would join a second node only if both listened on the machine's outside address.
 NODES = """
 import os, sys
+from ray._private.utils import write_ray_address
 from ray.cluster_utils import Cluster
 
 dashboard, *agents = map(int, sys.argv[1:])
@@ -45,6 +46,7 @@ head = {"include_dashboard": True, "dashboard_port": dashboard, "no_monitor": Tr
 cluster = Cluster()
 cluster.add_node(num_cpus=0, dashboard_agent_listen_port=agents[0], **head, **node)
 cluster.add_node(num_cpus=1, dashboard_agent_listen_port=agents[1], **node)
+write_ray_address(cluster.address, head["temp_dir"])  # as `ray start` does, or a job takes any Ray on this machine
 print("The nodes are up")
 sys.stdin.read()
 """
