@@ -146,7 +146,7 @@ def test_tests_share_actors_start_clean_and_answer_for_their_failures(pytester):
     own = report_on(result, "test_fails_by_itself")
     assert "[1]: 2.0, but expected 3" in own
     assert "nobody read this failure" in own
-    assert "testing_assertions.py" not in own
+    assert "assertions.py" not in own
     assert "nobody read this failure" in report_on(result, "teardown of test_has_a_careless_fixture")
     assert "unknown option 'cpus'" in report_on(result, "setup of test_has_a_wrong_option")
     assert "still pending after 0.5 s" in report_on(result, "test_leaves_endless_work")

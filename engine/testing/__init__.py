@@ -1,0 +1,1 @@
+"""What `eg.testing` and the pytest plugin are made of."""
