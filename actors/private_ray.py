@@ -23,6 +23,10 @@ QUIET_ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working directory
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it aborts the process after a handled SIGTERM
     "RAY_worker_niceness": "0",  # devices do the program's work, so they must not yield to its waiting threads
+    # Without a dashboard nobody reads these, and they add to the cost of every call.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
 }
 _QUIET_CONSTANTS = {
     "ENABLE_RAY_CLUSTER": False,
