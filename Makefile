@@ -19,9 +19,9 @@ notebooks: .venv/notebooks.installed
 test: .venv/tests.installed
 	$(MAKE) --no-print-directory --jobs=2 --keep-going test-main test-cluster lint
 
-# Whole files go to a worker, as their tests share fixtures.
+# Whole files go to a worker, as their tests share fixtures. Idle BLAS threads would spin on the other's core.
 test-main: .venv/tests.installed
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=10
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=10
 
 test-cluster: .venv/tests.installed
 	$(BIN)/pytest tests/cluster

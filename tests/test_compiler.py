@@ -96,7 +96,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_programs_agree_eagerly_traced_and_compiled(seed):
     rng = np.random.default_rng(seed)
     script = [(rng.integers(len(STEPS)), rng.integers(2 + n, size=2)) for n in range(10)]

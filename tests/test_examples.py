@@ -1,4 +1,4 @@
-"""The demo, run as `make demo` runs it."""
+"""The examples, run as programs."""
 
 import re
 import runpy
@@ -6,28 +6,29 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT
 
 KMEANS = ROOT / "examples" / "kmeans.py"
 
 
 @pytest.fixture
 def run_kmeans(monkeypatch):
-    def run(path):
-        monkeypatch.setattr(sys, "argv", [str(KMEANS), str(path)])
+    def run(*paths):
+        monkeypatch.setattr(sys, "argv", [str(KMEANS), *map(str, paths)])
         runpy.run_path(str(KMEANS), run_name="__main__")
 
     return run
 
 
-def test_kmeans_clusters_the_digits_and_shows_an_error_provenance_and_memory(tmp_path):
-    result = run_python(KMEANS, cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "Clustered 1797 points of 64 features" in result.stdout
-    assert "The centres match NumPy's." in result.stdout
-    assert re.search(r"InvalidArgumentError: matmul: .*\n.*CPU:1, issued at\n.*in show_deferred_error", result.stdout)
-    assert re.search(r"where at kmeans.py:\d+ in kmeans, on CPU:", result.stdout)
-    held = re.findall(r"CPU:[01]: ([\d,]+) bytes now", result.stdout)
+def test_kmeans_clusters_the_digits_and_shows_an_error_provenance_and_memory(ctx, run_kmeans, capsys):
+    run_kmeans()
+    printed, complaints = capsys.readouterr()
+    assert complaints == ""
+    assert "Clustered 1797 points of 64 features" in printed
+    assert "The centres match NumPy's." in printed
+    assert re.search(r"InvalidArgumentError: matmul: .*\n.*CPU:1, issued at\n.*in show_deferred_error", printed)
+    assert re.search(r"where at kmeans.py:\d+ in kmeans, on CPU:", printed)
+    held = re.findall(r"CPU:[01]: ([\d,]+) bytes now", printed)
     assert [int(count.replace(",", "")) >= 898 * 64 * 8 for count in held] == [True, True]
 
 

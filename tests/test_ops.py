@@ -29,6 +29,13 @@ def device(request):
         yield request.param
 
 
+@pytest.fixture
+def sample(device, request):
+    """A simulated GPU mostly runs the CPU's kernels, so a third of the calls is enough for it."""
+    simulated = device == "GPU:0" and not request.config.getoption("--real-gpu")
+    return lambda calls: calls[::3] if simulated else calls
+
+
 def for_rows(wanted=lambda row: True):
     return pytest.mark.parametrize("row", [row for row in ROWS if wanted(row)], ids=lambda row: row.name)
 
@@ -90,8 +97,8 @@ def good_calls(row):
 
 
 @for_rows(good_calls)
-def test_predicts_and_computes_what_numpy_does(device, row):
-    calls, inputs = good_calls(row), []
+def test_predicts_and_computes_what_numpy_does(sample, row):
+    calls, inputs = sample(good_calls(row)), []
 
     def kept(array):
         inputs.append((array, eg.asarray(array)))
@@ -136,12 +143,12 @@ INDEXED = {"getitem", "take", "take_along_axis", "scatter_add", "bincount"}
 
 
 @for_rows(lambda row: row.halves and single_precision_calls(row))
-def test_half_precision_is_single_precision_rounded(device, row):
+def test_half_precision_is_single_precision_rounded(sample, row):
     def cast(call, old, new):
         return call.map(lambda x: x.astype(new) if x.dtype == old else x)
 
     for half in HALVES:
-        calls = [cast(call, "float32", half) for call in single_precision_calls(row)]
+        calls = [cast(call, "float32", half) for call in sample(single_precision_calls(row))]
         for call, _, actual in read(row, [issue(row, call) for call in calls]):
             expected = reference(row, cast(call, half, "float32"))
             try:
