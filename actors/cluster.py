@@ -1,6 +1,6 @@
 """All that the engine needs from Ray, behind one narrow interface.
 
-Only a client's sender thread calls `Cluster`. Any thread may wait on a `Reply`, since waiting changes nothing.
+Only a client's sender thread, or a reader in its place, calls `Cluster`. Any thread may wait on a `Reply`, since waiting changes nothing.
 """
 
 import atexit
@@ -52,7 +52,7 @@ class Reply:
         return unpack(result)
 
     def get_small(self, timeout: float) -> Any:
-        """For the sender thread: the answer if it is small and comes in time, else `None`, and `get` finds out why.
+        """The answer if it is small and comes in time, else `None`, and `get` finds out why.
 
         `ray.get` ends in this call, after checks that add a twentieth to a small op's round trip.
         """
@@ -80,6 +80,8 @@ class Reply:
 
 class Cluster:
     """The actors of one context."""
+
+    sends_at_once = True  # `run` holds no batch back
 
     def __init__(self, session: object, address: str | None = None) -> None:
         self._session = session

@@ -24,6 +24,7 @@ OWNER_GONE = "the context that this tensor came from has been closed, or its pro
 
 
 class GuestCluster(Cluster):
+    sends_at_once = False
     post: Callable[[Callable[[], object]], None]  # runs a job on the sender thread
 
     def __init__(self, session: object, address: str, client: str) -> None:

@@ -38,7 +38,8 @@ class Stream:
 
     def run(self, batch: Batch, sources: dict[int, Source]) -> Any:
         try:
-            self._execute(batch, sources)
+            if batch.number > self._reached:  # else a reader was interrupted while it sent this
+                self._execute(batch, sources)
             with self._claims:
                 self._reached = batch.number
                 if batch.request is None or batch.number in self._overtaken:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from eagre.devices import variants
 from eagre.devices.failures import Failure
 from eagre.devices.imports import Source
 from eagre.devices.instructions import OUTPUT, Entry, Record, bundle
@@ -88,6 +89,13 @@ class Lane:
     def active(self) -> bool:
         """Whether the device runs, or is about to. Frees alone are no reason to replace a dead one."""
         return self.started or self.has_ops()
+
+    def is_up_to_date(self) -> bool:
+        """Whether its device runs, and is owed nothing but frees."""
+        return self.started and not (self._behind or self.imports) and self.has_its_kernels()
+
+    def has_its_kernels(self) -> bool:
+        return len(self.defined) == len(self.kernels) + len(variants.shipped) and not self.forgotten
 
     def has_ops(self) -> bool:
         self.catch_up()

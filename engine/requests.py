@@ -30,18 +30,12 @@ def request_all(runtime: Runtime, requests: Sequence[tuple[Lane, Request]], dead
 
 
 def request_one(runtime: Runtime, lane: Lane, request: Request, deadline: Deadline = FOREVER) -> Any:
-    """One device's answer. If it comes at once, the sender takes it, which wakes the caller once, not twice."""
+    """One device's answer, as quickly as can be."""
     sender = runtime.sender
-
-    def send() -> tuple[Call, Any]:
-        call = sender.send(lane, request)
-        idle = not sender.log and call.flight.finished == call.number - 1
-        answer = call.reply.get_small(_PROMPT_SECONDS) if idle else None
-        if answer is not None:
-            call.flight.finished = call.number
-        return call, answer
-
-    call, answer = sender.run(send)
+    call = sender.send_now(lane, request) or sender.run(lambda: sender.send(lane, request))
+    answer = runtime.cluster.guarded(call.reply.get_small, min(_PROMPT_SECONDS, deadline.remaining()))
+    if answer is not None:
+        call.note_answer()
     return raise_failure(answer if answer is not None else _answer(runtime, call, request, deadline))
 
 

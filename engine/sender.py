@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from eagre.devices import variants
 from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.instructions import LANE, OUTPUT, Batch, Record, Request
+from eagre.engine.express import Express
 from eagre.engine.flight import Call
 from eagre.engine.history import History, Segment
 from eagre.engine.lane import Lane, Shipment, sources_of
@@ -65,6 +66,8 @@ class Sender:
         self.closed: str | None = None
         self._bell: SimpleQueue[object] = SimpleQueue()
         self._idle = False
+        self._express = Express()
+        self._was_read = False  # since the last tick
         self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
 
     def start(self, caretaker: Caretaker) -> None:
@@ -106,6 +109,12 @@ class Sender:
         while not promise.wait(0.1):
             self.check_open()
         return promise.result()
+
+    def send_now(self, lane: Lane, request: Request) -> Call | None:
+        """Sends a request and the ops before it from this thread, if they are few and plain."""
+        call = self._express.send(self, lane, request) if self.cluster.sends_at_once else None
+        self._was_read = True
+        return call
 
     def check_open(self) -> None:
         if self.closed is not None:
@@ -156,7 +165,7 @@ class Sender:
 
     def _changed_kernels(self, lane: Lane) -> tuple[dict[str, bytes] | None, tuple[str, ...]]:
         """The definitions that the device lacks, and the keys of those that it can drop."""
-        if len(lane.defined) == len(lane.kernels) + len(variants.shipped) and not lane.forgotten:
+        if lane.has_its_kernels():
             return None, ()
         missing = {key: code for key, code in (lane.kernels | variants.shipped).items() if key not in lane.defined}
         forgotten, lane.forgotten = tuple(lane.forgotten), []
@@ -189,19 +198,25 @@ class Sender:
                     rung = True
                 except Empty:
                     rung = False
-                self.cluster.check()
-                quiet_ticks = 0 if rung or self.log else quiet_ticks + 1
-                self._drain(flush=not rung)
-                self._caretaker.tend(idle=self._idle)
-                if self._blocker() is None and quiet_ticks > _ALERT_TICKS:
-                    self._idle, self.attention = True, -1
+                with self._express.turn:
+                    self.cluster.check()
+                    self._express.finish(self)
+                    # In a loop that reads, the next read takes the ops along; this thread would only double the calls.
+                    was_read, self._was_read = self._was_read, False
+                    quiet_ticks = 0 if rung or was_read or self.log else quiet_ticks + 1
+                    if rung or not was_read or self._idle:
+                        self._drain(flush=not rung)
+                    self._caretaker.tend(idle=self._idle)
+                    if self._blocker() is None and quiet_ticks > _ALERT_TICKS:
+                        self._idle, self.attention = True, -1
         except FailedPreconditionError as error:
             self.abandon(error.message)
         except BaseException as error:
             self.abandon(f"this context stopped after an internal error: {error!r}")
             raise
         finally:
-            self.cluster.close(str(self.closed))
+            with self._express.turn:  # no reader is sending
+                self.cluster.close(str(self.closed))
             self.abandon(str(self.closed))
             self.log.clear()
             self.live.clear()

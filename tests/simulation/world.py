@@ -170,6 +170,8 @@ class Reply:
 class World:
     """It is also the client's `Cluster`."""
 
+    sends_at_once = True
+
     def __init__(self, seed, folder, monkeypatch, *, head_memory=1 << 30):
         _shared.clear()
         self.clock = clock = Clockwork(seed)
