@@ -17,6 +17,7 @@ from eagre.devices.workers import Workers
 
 MAX_OPS = 32  # a cancellation is noticed only between runs
 MIN_BYTES = 8 << 20  # of all results; less stays in the cache, and is done before another thread is of use
+_CACHED_BYTES = 4 << 20  # of one array
 
 # NumPy picks a loop by its operands' strides. For these ops all loops agree, since each rounds exactly.
 _EXACT = frozenset(
@@ -113,9 +114,16 @@ class Run:
         return blocks
 
     def compute(self, blocks: Blocks, workers: Workers) -> None:
-        workers.share(blocks.work, blocks.starts)
+        if self._is_worth_threads():
+            workers.share(blocks.work, blocks.starts)
+        else:
+            blocks.work(blocks.starts)
         for id, output in self.outputs.items():
             self._store.put(id, output, [self._donors[id]] if id in self._donors else ())
+
+    def _is_worth_threads(self) -> bool:
+        """Plain arithmetic on arrays in this core's cache is done before another core could pull them over."""
+        return any(op.nbytes >= _CACHED_BYTES or op.step.op not in _EXACT for op, _ in self.ops.values())
 
     def free_the_dead(self) -> None:
         for id in self._dead:
