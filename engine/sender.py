@@ -1,6 +1,7 @@
 """The log of pending ops, and the one thread that turns it into Ray calls.
 
-Ctrl-C strikes only the main thread, so a batch that is sent from here is never lost or doubled.
+Ctrl-C strikes only the main thread, so a batch that is sent from here is never lost or doubled. A read with few ops
+before it takes a shorter way: see `express`.
 """
 
 import itertools

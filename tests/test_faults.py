@@ -61,6 +61,32 @@ def test_ctrl_c_at_any_moment_loses_and_doubles_no_op(ctx, also):
     assert eventually(lambda: [gained() for gained in meters] == [0, 0])
 
 
+@pytest.mark.parametrize("sent", [False, True], ids=["before the call", "after it"])
+def test_a_reader_that_is_interrupted_while_it_sends_loses_and_doubles_no_op(ctx, monkeypatch, tmp_path, sent):
+    @eg.custom_op(infer=lambda x: x, pure=False)
+    def tally(x):
+        with open(tmp_path / "tally", "a") as file:
+            return x + file.write("x")
+
+    def interrupted_run(*args):
+        if threading.current_thread() is not threading.main_thread():
+            return run(*args)
+        if sent:
+            run(*args)
+        raise KeyboardInterrupt
+
+    x, count, interrupts, run = eg.zeros(()), 0, 0, ctx._runtime.cluster.run
+    with monkeypatch.context() as patch:
+        patch.setattr(ctx._runtime.cluster, "run", interrupted_run)
+        while interrupts < 5:  # the sender thread may happen to take the op first
+            x, count = tally(x), count + 1
+            try:
+                x.numpy()
+            except KeyboardInterrupt:
+                interrupts += 1
+    assert x.item() == len((tmp_path / "tally").read_text()) == count
+
+
 @pytest.mark.timeout(method="thread")
 def test_ctrl_c_leaves_each_assignment_whole_or_undone():
     v, finished = eg.Variable([0, 0]), []
