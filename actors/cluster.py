@@ -1,6 +1,7 @@
 """All that the engine needs from Ray, behind one narrow interface.
 
-Only a client's sender thread, or a reader in its place, calls `Cluster`. Any thread may wait on a `Reply`, since waiting changes nothing.
+Only a client's sender thread, or a reader in its place, calls `Cluster`. Any thread may wait on a `Reply`,
+since waiting changes nothing.
 """
 
 import atexit

@@ -1,7 +1,7 @@
 """Lets a reader send its own few ops, which spares a round trip two hand-overs between threads.
 
-Ctrl-C may strike the reader anywhere. So it first notes what it is about to send, and later does all the accounts in one
-step. If it never gets there, the sender thread does, and sends the batch again: a device runs no batch twice.
+Ctrl-C may strike the reader anywhere. So it first notes what it is about to send, and later does all the accounts in
+one step. If it never gets there, the sender thread does, and sends the batch again: a device runs no batch twice.
 """
 
 import operator
