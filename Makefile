@@ -52,6 +52,10 @@ $(BIN)/python:
 	touch $@
 
 # CuPy imports without a GPU, which lets the tests check every name that the kernels use.
+TESTED := '.[test$(if $(filter Linux,$(shell uname)),$(COMMA)$(CUDA))]'
+
+# uv is several times quicker than pip, but does not read pip's settings, so it may not find an index.
 .venv/tests.installed: pyproject.toml | $(BIN)/python
-	$(INSTALL) '.[test$(if $(filter Linux,$(shell uname)),$(COMMA)$(CUDA))]'
+	$(BIN)/pip install --quiet --no-compile uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable $(TESTED) || $(INSTALL) $(TESTED)
 	touch $@

@@ -131,7 +131,7 @@ class Cluster:
         return Reply(self, self._scheduler.handle.remote(event))
 
     def list_devices(self, layout: Layout) -> list[DeviceInfo]:
-        return devices_of(ray.nodes(), self._here, self._session, layout)  # type: ignore[no-untyped-call]
+        return devices_of(ray.nodes(), self._here, self._session, layout)
 
     def start_device(self, options: DeviceOptions) -> Any:
         info, name = options.info, str(options.info.name)
@@ -208,7 +208,7 @@ class Cluster:
 
 def _is_dead(actor: Any) -> bool:
     """Ray tells the creator of an actor of its death, so this makes no call."""
-    return actor._get_local_state() == gcs_pb2.ActorTableData.DEAD  # type: ignore[attr-defined]
+    return actor._get_local_state() == gcs_pb2.ActorTableData.DEAD
 
 
 def _on_node(node_id: str) -> Any:

@@ -134,6 +134,6 @@ for _name, _method in inspect.getmembers(Device, inspect.isfunction):
     elif not _name.startswith("_"):
         setattr(Device, _name, in_turn(_method))
 
-DeviceActor: Any = ray.remote(  # type: ignore[call-overload]
-    num_cpus=0, enable_task_events=False, concurrency_groups={"control": 1, GUESTS: 1}
-)(Device)
+DeviceActor: Any = ray.remote(num_cpus=0, enable_task_events=False, concurrency_groups={"control": 1, GUESTS: 1})(
+    Device
+)

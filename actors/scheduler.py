@@ -28,4 +28,4 @@ class Scheduler:
         return answer
 
 
-SchedulerActor: Any = ray.remote(num_cpus=0, enable_task_events=False)(Scheduler)  # type: ignore[call-overload]
+SchedulerActor: Any = ray.remote(num_cpus=0, enable_task_events=False)(Scheduler)
