@@ -22,7 +22,7 @@ BENCHMARKS = {
 def main(names: list[str]) -> None:
     if unknown := set(names) - set(BENCHMARKS):
         sys.exit(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(BENCHMARKS)}")
-    print(f"{'work':<44}{'eagre':>10}  {'peer':<20}{'':>10}{'ratio':>9}")
+    print(f"{'work':<44}{'eagre':>10}  {'peer':<20}{'':>10}{'ratio':>11}")
     for name in names or BENCHMARKS:
         eg.init()
         for result in BENCHMARKS[name]():

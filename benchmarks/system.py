@@ -34,7 +34,7 @@ def placement() -> Iterator[Result]:
 
 _STOCK_RAY = """
 import ray
-ray.init()
+ray.init("local")
 ray.get(ray.remote(type("Bare", (), {"call": lambda self: 1})).remote().call.remote())
 """
 

@@ -18,7 +18,7 @@ class Result(NamedTuple):
         ratio = self.ours / self.theirs
         verdict = "" if self.goal is None else f"goal {self.goal:g}: {'met' if ratio <= self.goal else 'MISSED'}"
         ours, theirs = self._shown(self.ours), self._shown(self.theirs)
-        return f"{self.work:<44}{ours:>10}  {self.peer:<20}{theirs:>10}{ratio:>8.3g}x  {verdict}"
+        return f"{self.work:<44}{ours:>10}  {self.peer:<20}{theirs:>10}{ratio:>10.3g}x  {verdict}"
 
     def _shown(self, amount: float) -> str:
         if self.unit != "s" or amount >= 1:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from eagre.actors.cluster import Cluster
 
 BATCH_ENTRIES = 3072  # ops and frees
+_MAX_STRETCH = 4  # of that, when they go to many devices
 _ALERT_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
 _IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
 _ALERT_TICKS = 4  # few, as each takes a core from a running kernel for a moment
@@ -177,8 +178,10 @@ class Sender:
         return missing, forgotten
 
     def _relieve(self) -> Callable[[], object] | None:
+        before = [lane.sent for lane in self.lanes]
         self.flush()
-        self.attention = BATCH_ENTRIES
+        calls = sum(lane.sent > sent for lane, sent in zip(self.lanes, before, strict=False))
+        self.attention = BATCH_ENTRIES * min(max(calls // 2, 1), _MAX_STRETCH)  # each call needs its share of ops
         return self._blocker()
 
     def _blocker(self) -> Callable[[], object] | None:
