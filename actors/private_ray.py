@@ -10,7 +10,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -166,8 +165,8 @@ def _ensure_token() -> None:
     """Makes the token that keeps other local users out, as Ray would, but without announcing it."""
     if "RAY_AUTH_TOKEN" not in os.environ and "RAY_AUTH_TOKEN_PATH" not in os.environ:
         with suppress(OSError):  # it exists, or Ray will say why it cannot
-            path = Path.home() / ".ray" / "auth_token"
-            path.parent.mkdir(mode=0o700, exist_ok=True)
+            path = os.path.expanduser("~/.ray/auth_token")
+            os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
                 file.write(os.urandom(32).hex())
 

@@ -1,16 +1,20 @@
 """Times a client's ops on a device, and follows its memory and transfers, while a profile is open."""
 
+from __future__ import annotations
+
 import time
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter, length_hint
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import STEP, Entry
 from eagre.devices.transfers import DIRECTIONS
+
+if TYPE_CHECKING:  # a client imports this module too, and must start quickly
+    from eagre.devices.hardware import Hardware
 
 MAX_SPANS = 200_000  # for the timeline; the totals count every op
 _MAX_POINTS = 16_384

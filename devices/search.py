@@ -4,7 +4,7 @@ Each value carries the earliest clue among the ops behind it. So a NaN elsewhere
 variable's earlier value, is not blamed.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,53 +14,19 @@ import numpy as np
 from eagre.devices import errors, library
 from eagre.devices.calls import entering_loop, next_counter, truth
 from eagre.devices.dtypes import INEXACT, dtype_name
+from eagre.devices.errands import DROPPED, Clue, Errand, Groundwork, earliest
 from eagre.devices.executor import Executor
 from eagre.devices.failures import Failure
-from eagre.devices.imports import Imports, Source
-from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Role, Step
+from eagre.devices.imports import Imports
+from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Record, Role, Step
 from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.network import Network
 from eagre.devices.prepared import PreparedSteps
 from eagre.devices.programs import CALL, COND, FUSED, WHILE, Program
-from eagre.devices.snapshots import Snapshot, restore
+from eagre.devices.snapshots import restore
 from eagre.devices.store import Store
 
-DROPPED = "dropped"
 _CIRCUMSTANCES = (errors.CancelledError, errors.ResourceExhaustedError, errors.UnavailableError)
-
-
-class Clue(NamedTuple):
-    """Where a NaN or infinity was made or met; or else, where the replay has a gap. Clues sort by `rank`."""
-
-    # Whether it is only a gap; the id of the op or value, negated for a gap, as the nearest explains most; the
-    # position inside a call.
-    rank: tuple[bool, int, int]
-    device: str
-    detail: str = ""
-    record: Record | None = None  # of the op that made it, unless it was met in a value that could not be replayed
-    inner: Step | None = None  # the op inside, if that is a call
-    gap: str | None = None  # why something was not replayed: `DROPPED`, or a sentence
-
-
-class Groundwork(NamedTuple):
-    """What a device needs for all its errands."""
-
-    definitions: dict[str, bytes]
-    saved: Snapshot  # what the ops take from the checkpoint
-    cancelled: frozenset[int]  # the ops that never ran
-    nan_only: bool
-
-
-class Errand(NamedTuple):
-    """The next part of a search for one device."""
-
-    ticket: int  # an id taken when the search began, so that `eg.cancel()` ends it
-    device: str
-    entries: list[Entry]
-    sources: dict[int, Source]  # of the `receive` ops
-    inherited: dict[int, Clue]  # by the id of a move, its source's clue
-    asked: set[int]  # the values whose clues are wanted
-    groundwork: Groundwork | None  # with the first
 
 
 class _Cell(NamedTuple):
@@ -276,10 +242,6 @@ def _failed(cell: _Cell) -> bool:
 
 def _is_found(clue: Clue | None) -> bool:
     return clue is not None and not clue.rank[0]
-
-
-def earliest(clues: Iterable[Clue | None]) -> Clue | None:
-    return min(filter(None, clues), key=lambda clue: clue.rank, default=None)
 
 
 def _earliest(cells: Sequence[Any]) -> Clue | None:

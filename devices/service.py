@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from eagre.devices.answers import pack
+from eagre.devices.errands import Errand
 from eagre.devices.executor import Executor
 from eagre.devices.failures import Failure
 from eagre.devices.hardware import Hardware
@@ -13,7 +14,6 @@ from eagre.devices.instructions import Batch, Request
 from eagre.devices.network import Network
 from eagre.devices.recording import Recording
 from eagre.devices.replay import Replay
-from eagre.devices.search import Errand
 from eagre.devices.snapshots import Snapshot
 from eagre.devices.stream import Stream
 from eagre.devices.trail import Trail

@@ -4,18 +4,22 @@ Buffers are saved whole, and values as views of them. So what shared memory does
 layout, which decides the order of later sums and with it their bits.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from eagre.devices.errors import UnavailableError
-from eagre.devices.executor import Executor
 from eagre.devices.failures import Failure
 from eagre.devices.instructions import INLINE_BYTES
 from eagre.devices.memory import root_of
 from eagre.devices.network import Network
-from eagre.devices.store import Store
 from eagre.devices.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE
+
+if TYPE_CHECKING:  # a client imports this module too, and must start quickly
+    from eagre.devices.executor import Executor
+    from eagre.devices.store import Store
 
 _FETCH_SECONDS = 600
 

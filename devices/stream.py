@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from eagre.devices import snapshots, variants
+from eagre.devices.errands import Errand
 from eagre.devices.errors import UnavailableError
 from eagre.devices.executor import Executor
 from eagre.devices.failures import Failure
@@ -14,7 +15,7 @@ from eagre.devices.instructions import Batch, Request
 from eagre.devices.network import Network
 from eagre.devices.recording import Recorder, Recording
 from eagre.devices.replay import Replay, amended
-from eagre.devices.search import Errand, Search
+from eagre.devices.search import Search
 from eagre.devices.snapshots import Known, Snapshot
 from eagre.devices.specs import Spec, spec_of
 from eagre.devices.trail import Trail

@@ -1,13 +1,17 @@
 """Brings arrays into and out of a device's memory, and counts what moves."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from eagre.devices import variants
 from eagre.devices.dtypes import as_dtype
-from eagre.devices.hardware import Hardware
+
+if TYPE_CHECKING:  # a client imports this module too, and must start quickly
+    from eagre.devices.hardware import Hardware
 
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = DIRECTIONS = ("host_to_device", "device_to_host", "device_to_device")
 
@@ -24,7 +28,7 @@ class Transfers:
         self.totals = {direction: {"count": 0, "bytes": 0} for direction in DIRECTIONS}
         self.listener: Callable[[str, int], None] | None = None
 
-    def uncounted(self) -> "Transfers":
+    def uncounted(self) -> Transfers:
         """For copies that the program did not ask for."""
         return Transfers(self._hardware)
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from eagre.engine import html
@@ -85,7 +84,7 @@ def _arrange(spots: list[_Spot]) -> None:
         for layer in sorted(rows, reverse=not downward):
             for spot in rows[layer]:
                 if neighbours := spot.above if downward else spot.below:
-                    spot.x = fmean(neighbour.x for neighbour in neighbours)
+                    spot.x = _mean([neighbour.x for neighbour in neighbours])
             _spread(rows[layer])
     left = min(spot.x - spot.width / 2 for spot in spots) - _MARGIN
     for spot in spots:
@@ -100,9 +99,9 @@ def _spread(row: list[_Spot]) -> None:
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + _GAP)
     for spot, offset in zip(row, offsets, strict=True):
         crowds.append([spot.x - offset])
-        while len(crowds) > 1 and fmean(crowds[-2]) > fmean(crowds[-1]):
+        while len(crowds) > 1 and _mean(crowds[-2]) > _mean(crowds[-1]):
             crowds[-2:] = [crowds[-2] + crowds[-1]]
-    shifts = [shift for crowd in crowds for shift in [fmean(crowd)] * len(crowd)]
+    shifts = [shift for crowd in crowds for shift in [_mean(crowd)] * len(crowd)]
     for spot, offset, shift in zip(row, offsets, shifts, strict=True):
         spot.x = offset + shift
 
@@ -141,3 +140,7 @@ def _edge(route: list[_Spot]) -> html.Markup:
         path += f"{'L' if path else 'M'}{x} {leaves}C{x} {middle} {next_x} {middle} {next_x} {arrives}"
     head = f"M{end} {_top(target)}l-3.5 -6h7z"
     return html.join(html.tag("path", d=path, fill="none", stroke=_GREY), html.tag("path", d=head, fill=_GREY))
+
+
+def _mean(numbers: list[float]) -> float:
+    return sum(numbers) / len(numbers)

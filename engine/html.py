@@ -1,7 +1,6 @@
 """Pieces of HTML for notebooks. A plain `str` is always text and is escaped; only `Markup` passes as it is."""
 
 from collections.abc import Container, Iterable, Sequence
-from html import escape
 from typing import Literal, TypeAlias
 
 Tone: TypeAlias = Literal["plain", "good", "busy", "bad"]
@@ -99,3 +98,9 @@ def badge(text: object, tone: Tone = "plain") -> Markup:
 
 def bar(fraction: float) -> Markup:
     return tag("span", tag("span", style=f"width: {min(max(fraction, 0), 1):.1%}"), class_="eg-bar")
+
+
+def escape(text: str) -> str:
+    import html  # on first use, to keep `import eagre` quick
+
+    return html.escape(text)

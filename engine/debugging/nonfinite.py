@@ -7,12 +7,12 @@ from functools import partial
 from typing import NamedTuple
 
 from eagre.devices import components, variants
+from eagre.devices.errands import DROPPED, Clue, Errand, Groundwork, earliest
 from eagre.devices.errors import CancelledError, FailedPreconditionError, OpError, UnavailableError
 from eagre.devices.failures import Failure
 from eagre.devices.imports import Source
 from eagre.devices.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Request, Role, Step
 from eagre.devices.names import short_name
-from eagre.devices.search import DROPPED, Clue, Errand, Groundwork, earliest
 from eagre.devices.snapshots import Snapshot, View
 from eagre.engine.debugging.ancestry import Finder, Walk, Wiring, logged, steps_of
 from eagre.engine.history import Segment

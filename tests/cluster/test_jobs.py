@@ -37,7 +37,6 @@ if sys.argv[0].endswith("dashboard.py"):
 # `ray start` would join a second node only if both listened on the machine's outside address.
 NODES = """
 import os, sys
-from ray._private.utils import write_ray_address
 from ray.cluster_utils import Cluster
 
 dashboard, *agents = map(int, sys.argv[1:])
@@ -46,7 +45,6 @@ head = {"include_dashboard": True, "dashboard_port": dashboard, "no_monitor": Tr
 cluster = Cluster()
 cluster.add_node(num_cpus=0, dashboard_agent_listen_port=agents[0], **head, **node)
 cluster.add_node(num_cpus=1, dashboard_agent_listen_port=agents[1], **node)
-write_ray_address(cluster.address, head["temp_dir"])  # as `ray start` does, or a job takes any Ray on this machine
 print("The nodes are up")
 sys.stdin.read()
 """
@@ -137,6 +135,7 @@ class JobCluster:
             "PYTHONPATH": str(home),
             "PYTHONUNBUFFERED": "1",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{usage_port}/",
+            "RAY_TMPDIR": str(home),  # where a job finds its head; else it takes any Ray on this machine
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.urandom(32).hex(),
         }
