@@ -1,6 +1,7 @@
 """Contexts come from eagre's own pytest plugin, which fails a test that leaves a failure unread."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -47,6 +48,12 @@ def gpu(eagre_context_factory, request):
     context.ensure_initialized()
     with context.as_default():
         yield context
+
+
+@pytest.fixture
+def no_garbage():
+    """For a test that counts bytes: an earlier test's cycles must not be collected in the middle of it."""
+    gc.collect()
 
 
 @pytest.fixture(params=["asynchronous", "synchronous"])

@@ -61,6 +61,7 @@ def test_every_stage_shows_the_program():
         double.get_compiler_ir(x)(stage="ptx")
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_the_buffer_assignment_is_the_memory_that_a_call_takes(ctx):
     @eg.function
     def chain(x):

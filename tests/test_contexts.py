@@ -173,6 +173,7 @@ def test_a_small_slice_does_not_keep_its_source_alive(ctx):
     assert gained() == part.nbytes
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_peak_memory_remembers_a_freed_tensor_until_it_is_reset(ctx):
     gc.collect()
     ctx.reset_memory_stats("CPU:0")
@@ -196,6 +197,7 @@ def test_a_freed_buffer_is_cached_and_used_again(ctx):
     assert_same(y, np.ones(size, np.uint8))
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_a_chain_of_large_ops_needs_no_more_than_two_buffers(ctx):
     gc.collect()
     ctx.reset_memory_stats("CPU:0")

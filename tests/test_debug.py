@@ -231,6 +231,7 @@ def test_it_takes_only_a_tensor():
 # Memory by line.
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_memory_is_credited_to_lines_and_adds_up(ctx):
     gc.collect()
     first = line()

@@ -1,5 +1,6 @@
 """What goes wrong around a program: interrupts, threads, dead devices, bad input, too much work."""
 
+import gc
 import random
 import signal
 import threading
@@ -24,6 +25,9 @@ def interrupt_repeatedly(step, times):
         raised.append(None)
         raise KeyboardInterrupt
 
+    # Hypothesis leaves a callback with the collector, and earlier tests leave finalizers. Either would swallow it.
+    gc.collect()
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
     before = signal.signal(signal.SIGALRM, ctrl_c)
     try:
         for round in range(times):
@@ -36,6 +40,7 @@ def interrupt_repeatedly(step, times):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
+        gc.callbacks[:] = callbacks
     assert caught == times, "an interrupt was swallowed"
 
 

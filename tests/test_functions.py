@@ -183,6 +183,7 @@ def test_a_concrete_function_takes_any_size_that_its_spec_leaves_open(ctx):
         ctx.get_function_def("absent")
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_a_function_spans_devices_and_frees_what_it_used(ctx):
     @eg.function
     def relay(x):

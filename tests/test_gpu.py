@@ -103,6 +103,7 @@ def test_the_explicit_policy_allows_only_asked_for_copies(gpu):
     assert (x.device, x.backing_device, copy.device, copy.backing_device) == (CPU0, CPU0, GPU0, GPU0)
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_memory_counts_the_tensors_held(gpu):
     before = gpu.get_memory_info("GPU:0")["current"]
     gpu.reset_memory_stats("GPU:0")

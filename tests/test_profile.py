@@ -76,6 +76,7 @@ def test_fused_ops_all_count_and_keep_their_bits():
     assert_same(y, np.tanh(data * 2 + 1))
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_the_trace_has_the_ops_nested_in_calls_with_memory_transfers_and_waits(ctx, tmp_path):
     square = eg.function(lambda x: x * x)
     held = bytes_held(ctx)

@@ -77,6 +77,7 @@ def program(device, between):
 
 
 @pytest.mark.parametrize("device", ["CPU:1", "GPU:0"])
+@pytest.mark.usefixtures("no_garbage")
 def test_a_killed_device_is_rebuilt_bit_for_bit_from_a_checkpoint_and_the_log(context, device, caplog):
     def between(step):
         if step == 0:
