@@ -23,6 +23,7 @@ from eagre.devices.recording import Recorder
 from eagre.devices.schedule import Schedule
 from eagre.devices.specs import Spec, spec_of
 from eagre.devices.store import Store
+from eagre.devices.trail import Trail
 from eagre.devices.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Transfers
 
 # Waits for the value of a `receive` op, by output id, for as long as the callback returns false.
@@ -39,8 +40,7 @@ class Executor:
         self.transfers = Transfers(hardware)
         self.cancel_below = 0  # ops with lower ids are cancelled; another thread sets it
         self.failures: list[Failure] = []  # root causes that the scheduler has not acknowledged
-        self.cancelled: list[int] = []  # the ids of the ops that a cancellation has stopped
-        self.running = memoryview(bytearray(8)).cast("q")  # the id of the latest op to start
+        self.trail = Trail.blank()
         self.recorder: Recorder | None = None  # while a profile is open
         self._largest_holdings = LargestHoldings(self.store)
         self.joint_calls = JointCalls()
@@ -96,7 +96,7 @@ class Executor:
     def _run_entries(self, entries: Sequence[Entry], receive: Receive) -> None:
         self._entries = entries
         memory, values, buffers = self.store.memory, self.store.values, self.store.buffers
-        steps, running = self._prepared, self.running
+        steps, running = self._prepared, self.trail.running
         entry: Any
         remaining = iter(entries)
         for entry in remaining if self.recorder is None else self.recorder.timed(entries, remaining):
@@ -316,7 +316,7 @@ class Executor:
         if failure.error_type is not errors.CancelledError or self._call_is_cancelled is not None:
             self.failures.append(failure)
         else:
-            self.cancelled.append(failure.id)
+            self.trail.note_cancelled(failure.id)
         return failure
 
 

@@ -40,10 +40,12 @@ def amended(batch: Batch, past: Past, trail: Trail) -> Amended:
     """A batch with a refusal in each op that was cancelled, is blamed, or is impure and may have run."""
     has_run = batch.number <= past.finished or trail.has_passed(batch.number)
     at_death = trail.ops_at_death(batch.number)
-    untraced = batch.number <= past.untraced or trail.deaths is None
+    untraced = batch.number <= past.untraced or not trail.is_kept
     below = max((below for first, below in past.cancellations if first <= batch.number), default=0)
-    codes = {entry[STEP] for entry in batch.entries if type(entry) is tuple}
-    if not (at_death or below or past.cancelled or any(_decode(code).impure for code in codes)):
+    records = [entry for entry in batch.entries if type(entry) is tuple]
+    ids = {record[OUTPUT] for record in records}
+    known = (ids & past.cancelled) | (ids & trail.cancelled_before)
+    if not (at_death or below or known or any(_decode(code).impure for code in {each[STEP] for each in records})):
         return Amended(batch.entries, has_run, set())
 
     entries: list[Entry] = []
@@ -54,7 +56,7 @@ def amended(batch: Batch, past: Past, trail: Trail) -> Amended:
             passed = id not in at_death and (has_run or bool(ahead - {BETWEEN_OPS}))
             if at_death[id] > 1 and step.op != RECEIVE:  # waiting kills nobody
                 refusal = _BLAMED
-            elif id in past.cancelled or (id < below and not passed and _is_cancellable(step)):
+            elif id in known or (id < below and not passed and _is_cancellable(step)):
                 refusal = _CANCELLED
             elif step.impure and (has_run or untraced or ahead):
                 refusal = _IMPURE

@@ -74,7 +74,7 @@ class Service:
     @control
     def running(self, client: str) -> int:
         """The id of the op that is running; negative if there is none."""
-        return self._stream(client).executor.running[0]
+        return self._stream(client).executor.trail.running[0]
 
     @control
     def cancel(self, client: str, below: int) -> None:

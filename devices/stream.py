@@ -26,7 +26,7 @@ class Stream:
     def __init__(self, executor: Executor, network: Network, trail: Trail) -> None:
         self.executor, self.imports = executor, Imports(network)
         self._network, self._trail = network, trail
-        executor.running = trail.running
+        executor.trail = trail
         self.searches: dict[int, Search] = {}  # by ticket
         self._claims = threading.Lock()
         self._reached = -1  # the last batch whose request was taken up in order
@@ -168,7 +168,7 @@ class Stream:
 
     def cancelled(self) -> list[int]:
         """The ops that were cancelled since this was last asked."""
-        ids, self.executor.cancelled = self.executor.cancelled, []
+        ids, self._trail.cancelled = self._trail.cancelled, []
         return ids
 
     def snapshot(self, known: Known, room: int) -> Snapshot:

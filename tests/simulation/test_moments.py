@@ -65,6 +65,25 @@ def test_cancelling_and_killing_a_stuck_device_keeps_what_it_had_finished(tmp_pa
     simulate(work, 1, tmp_path)
 
 
+def test_a_cancelled_op_stays_so_if_the_device_dies_before_it_can_say_so(tmp_path):
+    def work():
+        for seconds in (0, 3):
+            running = nap(eg.ones(1), seconds=seconds)
+            dropped = running + 1
+            now.world.clock.sleep(2)
+        eg.cancel()
+        (cancellation,) = eg.context()._lane(running.device).cancellations
+        assert cancellation.call.reply.done(5)
+        cancellation.call.reply.ref.lose(0)
+        for _ in range(2):
+            kill(running.device)
+            assert running.tolist() == [1]
+            with pytest.raises(CancelledError):
+                dropped.numpy()
+
+    simulate(work, 1, tmp_path)
+
+
 def test_an_impure_ops_own_failure_outlives_a_death_later_in_its_batch(tmp_path):
     @eg.custom_op(infer=lambda x: x, pure=False)
     def write(x):
