@@ -19,7 +19,8 @@ from eagre.engine.runtime import Runtime
 
 _GRACE_SECONDS = 0.1  # enough for the quick ops at the end of a cell, and too short to notice
 _SCHEDULER_SECONDS = 5
-_PLUMBING = sys.stdlib_module_names | {"numpy", "optree", "ray"}
+_NOTEBOOK = {"IPython", "dateutil", "ipykernel", "jupyter_client", "traitlets", "zmq"}  # they show progress
+_PLUMBING = sys.stdlib_module_names | {"numpy", "optree", "ray"} | _NOTEBOOK
 
 # Reported failures stay unread, so that whether `async_wait` raises does not depend on where a cell ends.
 _reported: WeakKeyDictionary[Runtime, frozenset[int]] = WeakKeyDictionary()

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import eagre as eg
+from eagre.engine import display
 
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a stray Ray call must not start a stock Ray
 os.environ["RAY_allow_out_of_band_object_ref_serialization"] = "0"  # noqa: SIM112
@@ -48,6 +49,13 @@ def gpu(eagre_context_factory, request):
     context.ensure_initialized()
     with context.as_default():
         yield context
+
+
+@pytest.fixture(autouse=True)
+def patient_displays(monkeypatch):
+    """On a busy machine a ready tensor might otherwise show as pending."""
+    monkeypatch.setattr(display, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(display, "_gave_up", {})
 
 
 @pytest.fixture

@@ -184,7 +184,7 @@ def test_peak_memory_remembers_a_freed_tensor_until_it_is_reset(ctx):
     assert ctx.get_memory_info("CPU:0")["peak"] == before
 
 
-def test_a_freed_buffer_is_cached_and_used_again(ctx):
+def test_a_freed_buffer_is_cached_and_used_again(ctx, no_garbage):
     def cached():
         return ctx.get_memory_info("CPU:0")["cached"]
 

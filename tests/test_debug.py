@@ -83,7 +83,7 @@ def test_it_passes_strings_masks_empty_tensors_late_shapes_and_object_references
 
 
 @pytest.mark.parametrize("size", [2, 100_000])
-def test_it_leads_through_moves_and_changes_nothing(ctx, size):
+def test_it_leads_through_moves_and_changes_nothing(ctx, no_garbage, size):
     data = np.linspace(-1, 1, size, dtype=np.float32)
     kept = eg.asarray(data, device="CPU:0") * 2
     result = eg.sum(eg.exp(eg.log(kept.cpu(1) + 1).cpu(0)) + kept)

@@ -16,13 +16,6 @@ from eagre.engine import display, drawing, html
 MARKUP = '<script>alert("&\'")</script>'
 
 
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """On a busy machine a ready tensor might otherwise count as pending."""
-    monkeypatch.setattr(display, "_PATIENCE_SECONDS", 60)
-    monkeypatch.setattr(display, "_gave_up", {})
-
-
 def page_of(shown):
     """The HTML as a tree, without its style. Parsing fails if anything is left unescaped."""
     page = ElementTree.fromstring(shown._repr_html_())

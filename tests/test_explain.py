@@ -144,9 +144,11 @@ def test_it_says_when_history_was_dropped(monkeypatch):
     kept = eg.exp(eg.ones(2))
     x = eg.ones(2) * 2
     x.wait()
-    known = len(ancestry.logged(x._value.runtime.sender))
+    known = next(x._value.runtime.sender.ids)
     x = eg.sin(x) + kept
-    monkeypatch.setattr("eagre.engine.debugging.folding.logged", lambda sender: ancestry.logged(sender)[known:])
+    monkeypatch.setattr(
+        "eagre.engine.debugging.folding.logged", lambda sender: [s for s in ancestry.logged(sender) if s.below > known]
+    )
     explanation = x.explain()
     assert [(row.op, row.dropped) for row in explanation.rows] == [("exp", True), ("sin", True), ("add", False)]
     assert "sin(?)" in explanation

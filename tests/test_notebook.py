@@ -136,7 +136,7 @@ def test_users_code_that_eagre_calls_keeps_its_frames_and_verbose_mode_keeps_all
 
 
 def test_an_unread_failure_is_reported_once_and_async_wait_still_raises_it(run):
-    leave = "{}\nwhile not bad.ready(): pass\ntime.sleep(0.2)"
+    leave = "{}\n_ = eg.context().get_memory_info('CPU:0')  # waits, and reads no failure"
     first = run(leave.format("bad = eg.ones(2) + eg.ones(3)"))
     assert first.stderr.startswith("eagre: nobody read this failure:\nInvalidArgumentError: add:")
     assert f"Cell In[{first.number}], line 1\n    bad = eg.ones(2) + eg.ones(3)" in first.stderr

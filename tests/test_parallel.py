@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import ray
-from helpers import CPU0, CPU1, PATIENCE, Gate, assert_same, memory_meter
+from helpers import CPU0, CPU1, PATIENCE, Gate, assert_same, eventually, memory_meter
 from op_table import ROWS
 from test_ops import assert_values, flat, good_calls, reference
 
@@ -95,7 +95,7 @@ def test_an_op_returns_before_its_components_finish_and_a_declared_shape_needs_n
         x = pd.pack([np.ones(2, "float32"), gate.tensor("CPU:1")])
         good, bad = all_reduce(total(x)), wrong(x)
         assert (good.shape, bad.shape, good.ready()) == ((), (), False)
-    assert parts(pd, good) == [5, 5] and good.ready()
+    assert parts(pd, good) == [5, 5] and eventually(good.ready)
     assert all("() float32 was declared" in str(error) for error in errors_of(pd, bad))
 
 

@@ -50,7 +50,7 @@ ORDINARY_PROGRAM = """
 """
 
 EVENTFUL_PROGRAM = """
-    import json, os, time, warnings
+    import contextlib, io, json, os, time, warnings
     import psutil
     import eagre as eg
 
@@ -88,8 +88,12 @@ EVENTFUL_PROGRAM = """
     report["restarted"] = str(eg.ones(2).numpy().dtype)
     survivor = eg.ones(2, device="CPU:0").wait()
     eg.testing.kill_device("CPU:0")
-    eg.custom_op(lambda x: print("a kernel speaks", flush=True) or x)(survivor).wait()
-    time.sleep(0.5)  # Ray polls its workers' output
+    with contextlib.redirect_stdout(io.StringIO()) as heard:
+        eg.custom_op(lambda x: print("a kernel speaks", flush=True) or x)(survivor).wait()
+        deadline = time.monotonic() + 30
+        while "speaks" not in heard.getvalue() and time.monotonic() < deadline:  # Ray polls its workers' output
+            time.sleep(0.05)
+    print(heard.getvalue())
     report["after a restart"] = refusals(x.numpy, lambda: x + eg.ones(2))
     with open("report.json", "w") as file:
         json.dump(report, file)

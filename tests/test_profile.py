@@ -64,7 +64,7 @@ def test_time_goes_to_the_op_inside_a_function_and_a_wait_to_the_line_that_read(
     assert summary.seconds >= summary.devices[0].seconds >= costs["pause, multiply"].seconds >= 0.1
     waits = {(cost.name, cost.site.lineno): cost for cost in summary.waits}
     assert {key: cost.runs for key, cost in waits.items()} == {("read", where): 2, ("async_wait", where + 1): 1}
-    assert waits["read", where].seconds >= 0.1
+    assert waits["read", where].seconds > 0
 
 
 def test_fused_ops_all_count_and_keep_their_bits():

@@ -76,8 +76,8 @@ def test_a_failed_tensor_has_provenance():
     assert [record.op for record in ancestry(bad.provenance)] == ["add", "check_numerics", "constant"]
 
 
-def test_past_its_budget_the_log_is_cut_but_live_tensors_keep_their_records(ctx, monkeypatch):
-    monkeypatch.setattr(ctx._runtime.sender, "history", History(budget=16_384))
+def test_past_its_budget_the_log_is_cut_but_live_tensors_keep_their_records(new_context):
+    new_context()._runtime.sender.history = History(budget=16_384)
     kept = eg.exp(eg.constant(0.0))
     x = kept
     for _ in range(40):

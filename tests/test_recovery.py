@@ -1,4 +1,4 @@
-"""Real processes are killed here. tests/test_simulation.py tries the orders and moments that these cannot."""
+"""Real processes are killed here. tests/simulation tries the orders and moments that these cannot."""
 
 import os
 import signal
@@ -102,6 +102,7 @@ def test_a_killed_device_is_rebuilt_bit_for_bit_from_a_checkpoint_and_the_log(co
 def test_waiting_reads_and_moves_outlast_a_death_and_old_failures_and_cancellations_stay(context):
     v = eg.Variable(eg.ones(2, device="CPU:1"))
     v.assign(failing("spoiled", "CPU:1"))
+    bytes_held(context, "CPU:1")  # waits, so that the cancellation cannot reach those, and reads no failure
     with Gate() as gate:
         dropped = gate.tensor("CPU:1") + 1
         eg.cancel()

@@ -175,8 +175,8 @@ def test_a_lost_nodes_device_is_rebuilt_elsewhere_under_its_name(cluster, contex
     with eg.device(name):
         saved = [eg.arange(size, dtype=eg.float64) for size in sizes]
     runtime = context._runtime
-    runtime.sender.run(runtime.supervisor.checkpoints.begin)
-    assert eventually(lambda: runtime.sender.history.checkpoint)
+    last = runtime.sender.run(lambda: (runtime.sender.history.checkpoint, runtime.supervisor.checkpoints.begin())[0])
+    assert eventually(lambda: runtime.sender.history.checkpoint is not last)
     doomed = [(x.to_device("/job:worker/task:1") + 1).to_device(name) + x for x in saved]
     spared = [x.to_device("/job:worker/task:1") for x in doomed]
     id = lose_node_of(cluster, doomed[0])

@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import ipaddress
+import itertools
 import json
 import os
 import re
@@ -81,9 +82,18 @@ class UsageStub(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def is_listening(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=5):
+        return True
+    return False
+
+
+def free_ports():
+    """Above those that Ray gives its workers and below the ephemeral ones, so that none is taken before its use."""
+    for port in range(20_000 + os.getpid() % 10_000, 32_000):
+        with contextlib.suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
 
 
 def eventually(condition):
@@ -139,9 +149,10 @@ class JobCluster:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.urandom(32).hex(),
         }
-        self._dashboard = free_port()
-        self._nodes = self._spawn("nodes", "-c", NODES, str(self._dashboard), str(free_port()), str(free_port()))
+        self._dashboard, *agents = itertools.islice(free_ports(), 3)
+        self._nodes = self._spawn("nodes", "-c", NODES, *map(str, (self._dashboard, *agents)))
         self._nodes.wait_until_it_says("The nodes are up")
+        assert eventually(lambda: is_listening(agents[0]))  # a submission waits only 10 s for the head's agent
 
     def submit(self, name, *entrypoint, folder):
         shipped = json.dumps({"py_modules": [eg.__path__[0]]})
