@@ -9,7 +9,7 @@ from eagre.devices.failures import Failure
 from eagre.devices.names import LOCAL_JOB, WORKER_JOB, DeviceName
 
 
-class Node(NamedTuple):
+class ClusterNode(NamedTuple):
     id: str
     address: str
     gpus: int
@@ -19,7 +19,7 @@ class Node(NamedTuple):
 
 class DeviceInfo(NamedTuple):
     name: DeviceName
-    node: Node
+    node: ClusterNode
     simulated: bool
     share: int  # the number of CPU devices that share the node's cores
     card: int | None = None  # which of the node's GPUs it is, if its name does not say
@@ -60,7 +60,9 @@ _task_numbers: dict[object, dict[str, int]] = {}
 def devices_of(table: list[dict[str, Any]], here: str, session: object, layout: Layout) -> list[DeviceInfo]:
     """The devices of the live nodes in `ray.nodes()`, those of the node `here` first."""
     alive = [
-        Node(row["NodeID"], row["NodeManagerAddress"], *(int(row["Resources"].get(name, 0)) for name in _RESOURCES))
+        ClusterNode(
+            row["NodeID"], row["NodeManagerAddress"], *(int(row["Resources"].get(name, 0)) for name in _RESOURCES)
+        )
         for row in table
         if row["Alive"]
     ]
@@ -83,7 +85,7 @@ def devices_of(table: list[dict[str, Any]], here: str, session: object, layout: 
 
 
 def new_home(
-    lost: DeviceInfo, nbytes: int, nodes: Iterable[Node], used: Sequence[tuple[DeviceInfo, int]]
+    lost: DeviceInfo, nbytes: int, nodes: Iterable[ClusterNode], used: Sequence[tuple[DeviceInfo, int]]
 ) -> DeviceInfo | None:
     """A device on the node with the most room for it, given the devices in use and the bytes that they hold."""
     homes = []

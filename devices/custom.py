@@ -44,9 +44,9 @@ class CustomKernels:
         return self._functions[key]
 
     def _run(
-        self, key: str, outputs: tuple[Spec, ...], xp: Module, *inputs: Array, attributes: bytes, count: int
+        self, key: str, outputs: tuple[Spec, ...], xp: Module, *inputs: Array, attributes: bytes, **unused: int
     ) -> list[Array]:
-        function = self._open(key)
+        function, count = self._open(key), len(outputs)
         try:
             result = function(*map(_read_only, inputs), **pickle.loads(attributes))
         except (SystemExit, KeyboardInterrupt) as error:  # one op must not take the device with it

@@ -1,18 +1,18 @@
 """Ops that users define with NumPy functions."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, overload
 
 from eagre.devices import library
-from eagre.devices.dtypes import as_dtype
 from eagre.devices.names import DEVICE_TYPES
 from eagre.devices.specs import UNKNOWN, Spec
 from eagre.engine.dispatch import apply
 from eagre.engine.gradients.custom import custom_rule
 from eagre.engine.gradients.registry import rules
 from eagre.engine.op import Op, custom_ops
-from eagre.engine.ops import creation
+from eagre.engine.ops import arguments, creation
 from eagre.engine.options import check_count
 from eagre.engine.shapes import TensorShape, TensorSpec
 from eagre.engine.tensor import Tensor, TensorLike
@@ -65,8 +65,13 @@ class CustomOp:
         packed = {where: library.pack(kernel, f"the op {self._name}") for where, kernel in self._kernels.items()}
         rule = functools.partial(_rule, self._infer)
         impure = not self._pure
-        op = Op(self._name, rule, count=lambda attrs: attrs["count"], kernels=packed, effect=impure, impure=impure)
+        count = operator.itemgetter("count")
+        op = Op(self._name, rule, count=count, needs_precision=True, kernels=packed, effect=impure, impure=impure)
         return self._differentiable(op)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process makes the op again, as only that gives it its gradient rule there."""
+        return {name: value for name, value in vars(self).items() if name != "_op"}
 
     def __call__(self, *inputs: TensorLike, **attributes: Any) -> Any:
         import cloudpickle
@@ -84,35 +89,29 @@ class CustomOp:
         tensors = [creation.asarray(x) for x in inputs]
         try:
             specs = [x._spec if x._spec.ranked else Spec(x.dtype, x.shape) for x in tensors]
-            self._outputs = len(_inferred(self._infer, specs, attributes))
+            self._outputs = len(_inferred(self._infer, specs, attributes, arguments.precision(*tensors)))
         except (ValueError, IndexError):  # the op meets it again, and fails as ops do
             return 1
         return self._outputs
 
 
-def _rule(infer: Function | None, *inputs: Spec, attributes: bytes, count: int) -> list[Spec]:
+def _rule(infer: Function | None, *inputs: Spec, attributes: bytes, count: int, precision: int) -> list[Spec]:
     import cloudpickle
 
     if infer is None:
         return [UNKNOWN] * count
-    outputs = _inferred(infer, list(inputs), cloudpickle.loads(attributes))
+    outputs = _inferred(infer, list(inputs), cloudpickle.loads(attributes), precision)
     if len(outputs) != count:
         raise TypeError(f"infer returned {len(outputs)} specs, but the op has {count} outputs")
     return outputs
 
 
-def _inferred(infer: Function, inputs: list[Spec], attributes: dict[str, Any]) -> list[Spec]:
+def _inferred(infer: Function, inputs: list[Spec], attributes: dict[str, Any], precision: int) -> list[Spec]:
     answer = infer(*(TensorSpec(TensorShape(x.shape), x.dtype) for x in inputs), **attributes)
     specs = answer if isinstance(answer, list | tuple) and not isinstance(answer, TensorSpec) else [answer]
     if not specs or not all(isinstance(spec, TensorSpec) for spec in specs):
         raise TypeError(f"infer must return an eg.TensorSpec(shape, dtype) or a tuple of them, not {answer!r}")
-    return [
-        Spec(
-            None if spec.dtype is None else as_dtype(spec.dtype),
-            None if spec.shape is None else tuple(None if size is None else int(size) for size in spec.shape),
-        )
-        for spec in specs
-    ]
+    return [arguments.declared_spec(spec.shape, spec.dtype, precision) for spec in specs]
 
 
 @overload

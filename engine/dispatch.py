@@ -4,22 +4,18 @@ from sys import _getframe
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from eagre.devices.dtypes import WEAK_TYPES
 from eagre.devices.instructions import OUTPUT, Record
 from eagre.engine import eager, host_data
 from eagre.engine.context import context, current_context
 from eagre.engine.op import Op
-from eagre.engine.planning import Late, make_plan
+from eagre.engine.planning import Late, plan_for
 from eagre.engine.scope import current_scope
 from eagre.engine.sender import Lease
-from eagre.engine.sites import issuing_frame, replayed_site, site_of, user_files
+from eagre.engine.sites import issuing_frame, user_files
 from eagre.engine.tensor import Tensor
 from eagre.engine.value import Kind, Value
 
-_MAX_PLANS = 16_384
-_MAX_PLANS_OF_AN_OP = 64
 _new = object.__new__
 _get_scope = current_scope.get
 
@@ -128,8 +124,9 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
     keeps_scalars = op.scalars == "immediate" or (op.scalars == "weak" and bool(contexts))
     for position, operand in enumerate(inputs):
         if not isinstance(operand, Value) and not op.host_data and not (keeps_scalars and type(operand) in WEAK_TYPES):
+            beside = [value.kind.spec.dtype for value in inputs if isinstance(value, Value)]
             with owner.as_default():
-                inputs[position] = Tensor(_keeping_digits(operand, inputs))._value
+                inputs[position] = Tensor(host_data.keeping_digits(operand, beside))._value
             keeps_scalars = op.scalars != "convert"
 
     if scope.interpreter is not None or op.drive is not None:
@@ -144,30 +141,6 @@ def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], fra
         if isinstance(value, Value):
             value.runtime.sender.check_open()  # a traced value has no runtime, and says why
     kinds = [value.kind if isinstance(value, Value) else type(value) for value in inputs]
-    key: tuple[Any, ...] = (op, scope, id(frame.f_code), frame.f_lasti, *kinds, *attrs.items())
-    if (site := replayed_site.get()) is not None:
-        key += (site,)
-    plans, capacity = runtime.plans, _MAX_PLANS
-    if op.kernels:  # its plans must not keep it, and with it its kernel on each device, alive
-        plans, capacity, key = runtime.plans_by_op.setdefault(op, {}), _MAX_PLANS_OF_AN_OP, key[1:]
-    try:
-        plan = plans.get(key)
-    except TypeError as error:
-        raise TypeError(f"{op.name}: an argument that is not a tensor must be hashable: {error}") from None
-    if plan is None:
-        if len(plans) >= capacity:
-            plans.clear()
-        plan = make_plan(runtime, op, kinds, attrs, scope, site or site_of(frame))
-        plan.code, plan.issuer = plan.step.encode(), frame.f_code
-        plans[key] = plan
+    plan = plan_for(runtime, op, kinds, attrs, scope, frame)
     outputs = [Tensor._around(value) for value in eager.run(owner, op, plan, inputs)]
     return outputs if op.count else outputs[0]
-
-
-def _keeping_digits(operand: Any, inputs: list[Any]) -> Any:
-    """Beside a double-precision tensor, a list of Python floats must not be rounded to the default float first."""
-    if isinstance(operand, list | tuple) and {int, bool} < host_data.leaf_types(operand) | {int, bool} <= {*WEAK_TYPES}:
-        dtypes = (value.kind.spec.dtype for value in inputs if isinstance(value, Value))
-        if any(dtype is not None and dtype.name in ("float64", "complex128") for dtype in dtypes):
-            return np.asarray(operand)
-    return operand

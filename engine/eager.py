@@ -44,7 +44,7 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
     if op.host_data and type(inputs[0]) is Stored:
         ref, nbytes = inputs[0]
         shipment = Shipment(ref, nbytes or plan.kinds[0].spec.nbytes, is_upload=nbytes > 0)
-        outputs = [_receive(context, plan.code, plan.kinds[0], shipment)]
+        outputs = [receive(context, plan.code, plan.kinds[0], shipment)]
         if shipment.is_upload and plan.kinds[0].spec.dtype.kind != "O":  # it also serves moves and `object_ref()`
             outputs[0].upload = ref
     else:
@@ -75,7 +75,7 @@ def _prepare(
     return values, values[0].record
 
 
-def _receive(context: Context, code: bytes, kind: Kind, shipment: Shipment) -> Value:
+def receive(context: Context, code: bytes, kind: Kind, shipment: Shipment) -> Value:
     """Commits an op whose value is behind an object reference."""
     (value,), record = _prepare(context, code, [kind], [None])
     members = kind.lane.members

@@ -40,12 +40,15 @@ class Fleet:
         return True
 
     def start(self, lane: Lane) -> None:
-        options = DeviceOptions(self._ever_listed[lane.device], self._sender.client, self._memory_limit, lane.loss)
-        handle = self._sender.cluster.start_device(options)
-        self._scheduler.tell(events.DeviceStarted(lane.device, lane.epoch, handle))
+        self._connect(lane)
         lane.started = True
         if self.recording:
             self._sender.cluster.call(lane.device, "record", self._sender.client, True)
+
+    def _connect(self, lane: Lane) -> None:
+        options = DeviceOptions(self._ever_listed[lane.device], self._sender.client, self._memory_limit, lane.loss)
+        handle = self._sender.cluster.start_device(options)
+        self._scheduler.tell(events.DeviceStarted(lane.device, lane.epoch, handle))
 
     def relocate(self, lane: Lane) -> bool:
         """Finds a device whose node is gone another that has room for its values, and says whether there is one."""

@@ -1,6 +1,7 @@
 """Turns what users hand over into NumPy arrays of the right dtype, or says why it cannot."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -32,6 +33,13 @@ def as_host_array(data: Any, dtype: DType | None, precision: int) -> Any:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
     return array.astype(native if dtype is None else dtype, copy=False)
+
+
+def keeping_digits(operand: Any, beside: Sequence[DType | None]) -> Any:
+    """Beside a double-precision tensor, a list of Python floats must not be rounded to the default float first."""
+    has_double = any(dtype is not None and dtype.name in ("float64", "complex128") for dtype in beside)
+    leaves = leaf_types(operand) if has_double and isinstance(operand, list | tuple) else set()
+    return np.asarray(operand) if leaves & {float, complex} and leaves <= {*dtypes.WEAK_TYPES} else operand
 
 
 def _is_masked(found: type) -> bool:

@@ -145,8 +145,12 @@ class Lane:
     def lose(self, epoch: int, loss: Failure) -> None:
         """Goes over to a process that starts empty."""
         self.loss = self.losses[self.epoch] = loss
-        self.lost_batches, self.started, self.defined, self.cancellations = self.sent, False, set(), []
         self.flight = Flight(epoch)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """The next batch starts a process that knows nothing of the earlier ones."""
+        self.lost_batches, self.started, self.defined, self.cancellations = self.sent, False, set(), []
 
 
 class Group(Lane):

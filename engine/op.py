@@ -32,4 +32,13 @@ class Op:
     kernels: dict[str, bytes] | None = None  # of a custom op: its packed function for each type of device
 
 
+def declared(*inputs: Spec, specs: tuple[Spec, ...], **attrs: Any) -> list[Spec]:
+    """The rule of an op whose attribute `specs` says what its outputs are."""
+    return list(specs)
+
+
+def declared_count(attrs: dict[str, Any]) -> int:
+    return len(attrs["specs"])
+
+
 custom_ops: dict[str, frozenset[str]] = {}  # the types of device on which each has a kernel, for listing

@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from eagre.actors.placement import Question
@@ -21,10 +21,13 @@ from eagre.engine.op import Op
 from eagre.engine.parallel import placing
 from eagre.engine.runtime import Runtime
 from eagre.engine.scope import Scope
+from eagre.engine.sites import replayed_site, site_of
 from eagre.engine.value import Kind, kind_of
 
 MAX_RANK = 64
 MAX_OUTPUTS = 2**20  # each is an object in the caller's process
+_MAX_PLANS = 16_384
+_MAX_PLANS_OF_AN_OP = 64
 
 
 class Late(NamedTuple):
@@ -41,7 +44,7 @@ class Plan:
     __slots__ = ("code", "issuer", "kind", "kinds", "lane", "lane_index", "moves", "step", "synchronous")
 
     step: Step
-    code: bytes  # the step, encoded by dispatch: a trace has no use for it
+    code: bytes  # the step, encoded only for an eager op: a trace has no use for it
     lane: Lane
     lane_index: int
     kinds: list[Kind]  # of the outputs
@@ -49,6 +52,32 @@ class Plan:
     moves: dict[int, bool]  # the operands that are on other devices, and whether to warn of each
     synchronous: bool
     issuer: CodeType  # kept alive because its id is in the plan's key
+
+
+def plan_for(
+    runtime: Runtime, op: Op, operands: Sequence[Kind | type], attrs: dict[str, Any], scope: Scope, frame: FrameType
+) -> Plan:
+    """The plan of an eager op, kept under the key by which dispatch finds it."""
+    key: tuple[Any, ...] = (op, scope, id(frame.f_code), frame.f_lasti, *operands, *attrs.items())
+    if (site := replayed_site.get()) is not None:
+        key += (site,)
+    plans, capacity = runtime.plans, _MAX_PLANS
+    if op.kernels:  # its plans must not keep it, and with it its kernel on each device, alive
+        plans, capacity, key = runtime.plans_by_op.setdefault(op, {}), _MAX_PLANS_OF_AN_OP, key[1:]
+    if (plan := look_up(plans, op, key)) is None:
+        if len(plans) >= capacity:
+            plans.clear()
+        plan = make_plan(runtime, op, operands, attrs, scope, site or site_of(frame))
+        plan.code, plan.issuer = plan.step.encode(), frame.f_code
+        plans[key] = plan
+    return plan
+
+
+def look_up(plans: dict[tuple[Any, ...], Plan], op: Op, key: tuple[Any, ...]) -> Plan | None:
+    try:
+        return plans.get(key)
+    except TypeError as error:
+        raise TypeError(f"{op.name}: an argument that is not a tensor must be hashable: {error}") from None
 
 
 def make_plan(

@@ -29,6 +29,11 @@ class Kind:
         self.from_shape = from_shape  # a shape, or integer arithmetic on shapes and constants
 
     @property
+    def whereabouts(self) -> tuple[Lane, bool, bool, bool]:
+        """All but its spec."""
+        return self.lane, self.deliberate, self.host_data, self.from_shape
+
+    @property
     def on_host(self) -> bool:
         """Whether it was placed on a GPU, but stays in the memory of that GPU's node."""
         return self.lane.is_gpu and (self.from_shape or (self.spec.dtype is not None and self.spec.dtype.kind == "T"))
@@ -38,7 +43,7 @@ class Kind:
         return str(parse_name(self.lane.device)._replace(type="CPU", number=0)) if self.on_host else self.lane.device
 
     def with_spec(self, runtime: "Runtime", spec: Spec) -> "Kind":
-        return kind_of(runtime, spec, self.lane, self.deliberate, self.host_data, self.from_shape)
+        return kind_of(runtime, spec, *self.whereabouts)
 
 
 def kind_of(runtime: "Runtime", *traits: Any) -> Kind:

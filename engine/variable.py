@@ -15,7 +15,7 @@ from eagre.engine.dispatch import apply
 from eagre.engine.op import Op
 from eagre.engine.ops import arguments, creation, filling, manipulation, state, ufuncs
 from eagre.engine.planning import Beside
-from eagre.engine.scope import current_scope, current_trace, init_scope, outside_parallel_scope
+from eagre.engine.scope import current_trace, init_scope, outside_parallel_scope
 from eagre.engine.tensor import Tensor, TensorLike
 from eagre.engine.value import Kind, Value
 
@@ -131,9 +131,8 @@ def assign_together(variables: Sequence[Variable], values: Sequence[Tensor]) -> 
     """
     if (trace := current_trace()) is not None:
         for variable, value in zip(variables, values, strict=True):
-            trace.assign(
-                variable, value if current_scope.get().interpreter is trace else manipulation.stop_gradient(value)
-            )
+            # Even with no gradient in sight, as one may later be taken around the function.
+            trace.assign(variable, apply(manipulation.STOP_GRADIENT, value, device=Beside(value._value.kind)))
     elif variables:
         with variables[0]._lock, init_scope():
             changes = [

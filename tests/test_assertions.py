@@ -88,3 +88,8 @@ def test_tolerances_follow_the_coarser_dtype_unless_given():
 def test_a_failed_tensor_raises_its_own_failure(check):
     with pytest.raises(eg.errors.InvalidArgumentError, match="planted"):
         check(failing("planted"), [1, 2])
+
+
+def test_a_literal_that_is_too_large_for_the_dtype_does_not_match_infinity():
+    with pytest.raises(AssertionError, match="inf, but expected 100000"):
+        eg.testing.assert_close(np.array([np.inf, 0.1], np.float16), [100000.0, 0.1])

@@ -1,11 +1,13 @@
 """Traced functions, their control flow, and graphs built by hand."""
 
+import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers import assert_same
 
 import eagre as eg
 from eagre.engine.functions.function import MAX_TRACES
@@ -443,3 +445,56 @@ def test_no_gradient_flows_through_an_assignment():
     kept = eg.Variable(0.0)
     gradient = eg.grad(lambda x: kept.assign(x) * x)
     assert gradient(eg.asarray(3.0)).item() == eg.function(gradient)(eg.asarray(3.0)).item() == 3
+    assert eg.grad(eg.function(lambda x: kept.assign(x) * x))(3.0).item() == 3
+
+
+def test_an_update_of_a_captured_tensor_is_refused_even_if_it_is_returned_or_made_by_an_inner_function():
+    state = {"count": eg.zeros(2)}
+
+    def returning():
+        state["count"] += 1
+        return state["count"]
+
+    @eg.function
+    def increment(x):
+        x += 1
+
+    def local_copy():
+        copied = state["count"].copy()
+        increment(copied)
+        return copied
+
+    for update in (returning, lambda: increment(state["count"])):
+        with pytest.raises(TypeError, match="updates in place a tensor that it captured"):
+            eg.function(update)()
+    assert_same(eg.function(local_copy)(), [1, 1])
+    assert_same(state["count"], [0, 0])
+
+
+def test_a_method_keeps_its_instance_while_it_is_traced_and_can_be_copied():
+    class Model:
+        def __init__(self):
+            self.factor = 2
+
+        @eg.function
+        def scale(self, x):
+            return x * self.factor
+
+    class Slotted:
+        __slots__ = ()
+        scale = Model.scale
+
+    x, model = eg.ones(2), Model()
+    concrete = Model().scale.get_concrete_function(x)
+    twin, method = copy.deepcopy((model, model.scale))
+    twin.factor = 3
+    assert [f(x).tolist() for f in (concrete, copy.copy(model.scale), method)] == [[2, 2], [2, 2], [3, 3]]
+    with pytest.raises(TypeError, match="add '__weakref__' to the __slots__ of Slotted"):
+        Slotted().scale(x)
+
+
+def test_a_declared_float_has_the_contexts_precision(new_context):
+    with new_context(default_precision=64).as_default():
+        spec = eg.TensorSpec((None,), float)
+        assert_same(eg.function(eg.negative).get_concrete_function(spec)(eg.ones(2)), -np.ones(2))
+        assert_same(eg.custom_op(infer=lambda x: spec)(lambda x: -x)(eg.ones(2)), -np.ones(2))

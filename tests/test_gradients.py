@@ -296,3 +296,12 @@ def test_a_wrong_custom_rule_is_named(gradient, error, message):
     double.register_gradient(gradient)
     with pytest.raises(error, match=message):
         slope(double, [1, 2])
+
+
+def test_a_draws_gradient_does_not_depend_on_how_narrow_its_distribution_is():
+    def slope(name, centre, second):
+        return eg.grad(lambda s: getattr(eg.random.Generator(3), name)((), centre, s))(second).item()
+
+    normal, uniform = eg.random.Generator(3).normal().item(), eg.random.Generator(3).uniform().item()
+    assert slope("normal", 0.0, 0.0) == slope("normal", 100.0, 1e-6) == normal
+    assert slope("uniform", 5.0, 5.0) == uniform

@@ -1,6 +1,7 @@
 """Tensors as arguments and results of users' Ray tasks and actors.
 
-Two actors run most of the checks, since each new worker process costs a second.
+Two actors run most of the checks, since each new worker process costs a second. A guest frees its values a moment
+after its task has returned, so a device may lose a few bytes of the last test's during the next.
 """
 
 import os
@@ -105,6 +106,16 @@ def test_a_task_can_trace_differentiate_and_use_a_parallel_device_and_captured_t
     assert get(in_task(task, eg.ones(2) * 2)).tolist() == [6, 8]
 
 
+def test_a_task_can_use_a_traced_function_and_a_custom_op_that_its_caller_has_used(ctx):
+    triple = eg.custom_op(infer=lambda x: x)(lambda x: 3 * x)
+    triple.register_gradient(lambda g, x: 3 * g)
+    total = eg.function(lambda x: eg.sum(triple(x)))
+    x = eg.ones(2)
+    assert total(x).item() == 6
+    task = ray.remote(num_cpus=0)(lambda x: (total(x).item(), eg.grad(total)(x).tolist()))
+    assert ray.get(task.remote(x), timeout=PATIENCE) == (6, [3, 3])
+
+
 def test_a_failure_travels_into_a_task_and_out_with_its_origin(ctx):
     def catch(x):
         try:
@@ -132,7 +143,7 @@ def test_a_finished_task_frees_its_values_and_its_unread_failure_is_reported(ctx
     x = eg.ones(1000).wait()
     gained = memory_meter(ctx)
     assert get(in_task(task, x)) == (1000,)
-    assert eventually(lambda: UNREAD in caplog.text and gained() == 0)
+    assert eventually(lambda: UNREAD in caplog.text and gained() <= 0)
     assert caplog.text.count(UNREAD) == 1 and "left behind" in caplog.text
 
 
@@ -147,7 +158,7 @@ def test_a_task_that_raises_leaves_nothing_to_the_next(ctx, caplog):
     with pytest.raises(KeyError):
         get(in_task(give_up, x))
     assert get(in_task(lambda x: (x + 1).wait().size + (eg.async_wait() or 0), x)) == 1000
-    assert eventually(lambda: "of the first task" in caplog.text and gained() == 0)
+    assert eventually(lambda: "of the first task" in caplog.text and gained() <= 0)
 
 
 def test_the_debugging_tools_work_in_a_task(ctx):
@@ -170,15 +181,16 @@ def test_a_dead_guests_result_lives_on_its_values_are_freed_and_its_failure_is_r
     x, actor = eg.ones(100_000).wait(), new_actor()
     meters = [memory_meter(ctx, device) for device in (CPU0, CPU1)]
     pid, result = get(actor.call.remote(hoard, x))
-    assert all(gained() >= 400_000 for gained in meters)
+    assert all(gained() > 390_000 for gained in meters)
     os.kill(pid, signal.SIGKILL)
-    assert eventually(lambda: [gained() for gained in meters] == [0, 0] and "last words" in caplog.text)
+    assert eventually(lambda: all(gained() <= 0 for gained in meters) and "last words" in caplog.text)
     assert eg.sum(result).item() == 300_000
 
 
 def test_wait_clear_and_cancel_affect_the_caller_alone(actors):
     def begin(self, x, refs):
         self.bad = eg.check_numerics(x / 0, message="the guest's")
+        eg.context().get_memory_info("CPU:0")  # waits, so that no cancellation can reach that
         self.waiting = eg.from_object_ref(refs[0]) + x
 
     def cancel(self):

@@ -178,7 +178,11 @@ def test_a_device_is_given_up_only_after_many_deaths_in_a_row_without_progress(s
 
 
 def test_a_lost_device_moves_to_the_node_with_most_room_and_a_gpu_to_a_free_card():
-    gone, small, large = nodes.Node("a", "a", 1, 50), nodes.Node("b", "b", 2, 10), nodes.Node("c", "c", 0, 100)
+    gone, small, large = (
+        nodes.ClusterNode("a", "a", 1, 50),
+        nodes.ClusterNode("b", "b", 2, 10),
+        nodes.ClusterNode("c", "c", 0, 100),
+    )
 
     def device(node, name):
         return nodes.DeviceInfo(parse_name(name), node, simulated=False, share=1)

@@ -109,7 +109,7 @@ def placeholder(dtype: Any, shape: Any = None) -> Tensor:
     trace = current_trace()
     if not isinstance(trace, _GraphTrace):
         raise RuntimeError("a placeholder belongs to a graph: call this inside `with eg.Graph().as_default():`")
-    sizes = None if shape is None else tuple(None if n is None else arguments.integer(n, "a size") for n in shape)
+    precision = arguments.precision()
     tensor = object.__new__(Placeholder)
-    tensor._value = trace.parameter(Spec(as_dtype(dtype, arguments.precision()), sizes))._value
+    tensor._value = trace.parameter(arguments.declared_spec(shape, as_dtype(dtype, precision), precision))._value
     return tensor

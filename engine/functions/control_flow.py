@@ -17,7 +17,7 @@ from eagre.engine.functions import executable, passes
 from eagre.engine.functions.graph import Dataflow
 from eagre.engine.functions.tracing import Trace
 from eagre.engine.lane import Group
-from eagre.engine.op import Op
+from eagre.engine.op import Op, declared, declared_count
 from eagre.engine.ops import creation, filling
 from eagre.engine.ops.state import conformed
 from eagre.engine.scope import current_trace
@@ -54,15 +54,8 @@ def _drive_while(
     return values[:count]
 
 
-def _control_op(name: str, drive: Callable[..., list[Tensor]]) -> Op:
-    def rule(*inputs: Spec, specs: tuple[Spec, ...], **attrs: Any) -> list[Spec]:
-        return list(specs)
-
-    return Op(name, rule, scalars="immediate", count=lambda attrs: len(attrs["specs"]), any_rank=True, drive=drive)
-
-
-COND_OP = _control_op(COND, _drive_cond)
-WHILE_OP = _control_op(WHILE, _drive_while)
+COND_OP = Op(COND, declared, scalars="immediate", count=declared_count, any_rank=True, drive=_drive_cond)
+WHILE_OP = Op(WHILE, declared, scalars="immediate", count=declared_count, any_rank=True, drive=_drive_while)
 
 
 def _flatten(tree: Any) -> tuple[list[Tensor], Any]:

@@ -14,7 +14,7 @@ from eagre.engine.context import Context
 from eagre.engine.dispatch import apply
 from eagre.engine.functions import listing
 from eagre.engine.functions.graph import Dataflow, Node, Ref, issue, replay
-from eagre.engine.functions.lowering import Placement, Segment
+from eagre.engine.functions.lowering import PlacedGraph, ProgramSegment
 from eagre.engine.functions.tracing import host_kind
 from eagre.engine.op import Op
 from eagre.engine.parallel import effects
@@ -27,23 +27,27 @@ _MAX_PLACEMENTS = 16
 
 
 class Executable:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: PlacedGraph) -> None:
         self.placement = placement
         flow = placement.flow
         self.stages = placement.stages(tokens=False)
         last = self.stages[-1] if self.stages else None
         # One program runs whole or fails whole. Any more need tokens to keep their effects in order.
-        alone = len(self.stages) == 1 and isinstance(last, Segment) and set(flow.outputs) == set(last.outputs) != set()
+        alone = (
+            len(self.stages) == 1
+            and isinstance(last, ProgramSegment)
+            and set(flow.outputs) == set(last.outputs) != set()
+        )
         self._has_effects = flow.has_effects
         self._ordered = (self._has_effects or flow.assigns) and not alone
         if self._ordered:
             self.stages = placement.stages(tokens=True)
             self.stages += self._gates()
         if flow.jit_compile:
-            self.stages = [_compiled(stage) if isinstance(stage, Segment) else stage for stage in self.stages]
-        self._ops = [_call_op(stage.program) if isinstance(stage, Segment) else None for stage in self.stages]
+            self.stages = [_compiled(stage) if isinstance(stage, ProgramSegment) else stage for stage in self.stages]
+        self._ops = [_call_op(stage.program) if isinstance(stage, ProgramSegment) else None for stage in self.stages]
 
-    def _gates(self) -> list[Segment]:
+    def _gates(self) -> list[ProgramSegment]:
         """Empty programs through which the outputs pass last, so that any failed effect fails them."""
         by_lane: dict[Any, list[int]] = {}
         for ref in dict.fromkeys(self.placement.flow.outputs):
@@ -113,7 +117,7 @@ def _is_impure(program: Program) -> bool:
     )
 
 
-def _compiled(segment: Segment) -> Segment:
+def _compiled(segment: ProgramSegment) -> ProgramSegment:
     from eagre.devices.compiler import fuse
 
     if not segment.beside.lane.is_gpu:
@@ -131,7 +135,7 @@ def executable_for(context: Context, flow: Dataflow, inputs: Sequence[Any]) -> E
     """`inputs` are tensors, kinds, or the integers of random keys."""
     runtime, scope = context._runtime, current_scope.get().device
     kinds = tuple(x._value.kind if isinstance(x, Tensor) else x if isinstance(x, Kind) else None for x in inputs)
-    key = scope, *((kind.lane, kind.deliberate, kind.host_data, kind.from_shape) if kind else None for kind in kinds)
+    key = scope, *(kind and kind.whereabouts for kind in kinds)
     # New settings may place it elsewhere, and after a failure its folded constants may be among the lost.
     stamp = runtime.generation, runtime.copies_from
     found: tuple[Any, Executable] | None = flow.lowered.get(key)
@@ -139,12 +143,10 @@ def executable_for(context: Context, flow: Dataflow, inputs: Sequence[Any]) -> E
         if len(flow.lowered) >= _MAX_PLACEMENTS:
             flow.lowered.clear()
         placed = [
-            Kind(spec, kind.lane, kind.deliberate, kind.host_data, kind.from_shape)
-            if kind
-            else host_kind(context, spec)
+            Kind(spec, *kind.whereabouts) if kind else host_kind(context, spec)
             for kind, spec in zip(kinds, flow.inputs.values(), strict=True)
         ]
-        found = flow.lowered[key] = stamp, Executable(Placement(context, flow, placed, scope))
+        found = flow.lowered[key] = stamp, Executable(PlacedGraph(context, flow, placed, scope))
     return found[1]
 
 

@@ -11,15 +11,14 @@ from typing import Any, overload
 
 import numpy as np
 
-from eagre.devices.dtypes import as_dtype
 from eagre.devices.names import PARALLEL
 from eagre.devices.specs import Spec
 from eagre.engine.context import Context, context
 from eagre.engine.functions import compiler_ir, executable, listing, passes
 from eagre.engine.functions.tracing import Trace, host_kind
 from eagre.engine.lane import Group
-from eagre.engine.ops import creation
-from eagre.engine.scope import current_scope
+from eagre.engine.ops import arguments, creation
+from eagre.engine.scope import current_scope, current_trace
 from eagre.engine.shapes import TensorSpec
 from eagre.engine.tensor import Tensor
 from eagre.engine.variable import Variable, assign_together
@@ -29,7 +28,7 @@ _RETRACES_BEFORE_WARNING = 5
 _numbers = itertools.count()
 
 
-class Call:
+class Arguments:
     """A call's arguments, flattened. Tensors are inputs; everything else is part of the signature."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -42,8 +41,8 @@ class Call:
                 keys.extend((type(key), key) for key in node)
             return isinstance(node, TensorSpec)
 
-        arguments: Any = args, kwargs
-        leaves, self.structure = optree.tree_flatten(arguments, is_leaf)
+        given: Any = args, kwargs
+        leaves, self.structure = optree.tree_flatten(given, is_leaf)
         self.keys = tuple(keys)
         owners = [x._owner if isinstance(x, Variable) else x._value.context for x in leaves if isinstance(x, Tensor)]
         self.context: Context = owners[0] if owners else context()
@@ -52,7 +51,7 @@ class Call:
                 leaves = [creation.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
         self.leaves: list[Any] = leaves
         self.inputs = [leaf for leaf in leaves if _is_input(leaf)]
-        self.signature = tuple(map(_signature_of, leaves))
+        self.signature = tuple(map(self._signature_of, leaves))
         # A trace may depend on a parallel device: its collectives name it, and their shapes follow from its size.
         scope = current_scope.get().device
         lanes = [x._value.kind.lane for x in self.inputs if isinstance(x, Tensor)]
@@ -62,31 +61,27 @@ class Call:
         )
 
     def input_kinds(self) -> list[Any]:
-        return [x._value.kind if isinstance(x, Tensor) else host_kind(self.context, _spec(x)) for x in self.inputs]
+        return [x._value.kind if isinstance(x, Tensor) else host_kind(self.context, self._spec(x)) for x in self.inputs]
+
+    def _spec(self, leaf: TensorSpec) -> Spec:
+        return arguments.declared_spec(*leaf, self.context._options.default_precision)
+
+    def _signature_of(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.ref() if isinstance(leaf, Variable) else leaf._spec
+        if isinstance(leaf, TensorSpec):
+            return self._spec(leaf)
+        return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf  # 1 is not 1.0, and NaN is NaN
 
 
 def _is_input(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | TensorSpec) and not isinstance(leaf, Variable)
 
 
-def _spec(leaf: Tensor | TensorSpec) -> Spec:
-    if isinstance(leaf, Tensor):
-        return leaf._spec
-    return Spec(None if leaf.dtype is None else as_dtype(leaf.dtype), None if leaf.shape is None else tuple(leaf.shape))
-
-
-def _signature_of(leaf: Any) -> Any:
-    if isinstance(leaf, Variable):
-        return leaf.ref()
-    if isinstance(leaf, Tensor | TensorSpec):
-        return _spec(leaf)
-    return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf  # 1 is not 1.0, and NaN is NaN
-
-
 class ConcreteFunction:
     """One trace of a function, which can be called with arguments that fit its signature."""
 
-    def __init__(self, function: Callable[..., Any], name: str, call: Call, jit_compile: bool) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, call: Arguments, jit_compile: bool) -> None:
         import optree
 
         self.name = f"{name}_{next(_numbers)}"
@@ -97,7 +92,7 @@ class ConcreteFunction:
         traced: Any = call.structure.unflatten(next(supply) if _is_input(x) else x for x in call.leaves)
         with trace.recording():
             results, self._results = optree.tree_flatten(function(*traced[0], **traced[1]))
-            results = [creation.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in results]
+            results = list(map(_as_result, results))
             self._variables = [variable for variable, _ in trace.assigned.values()]
             # `x += 1` on an argument reaches the caller's handle, as it does eagerly.
             self._updated = [at for at, x in enumerate(parameters) if x._value is not trace.parameters[at]]
@@ -119,19 +114,20 @@ class ConcreteFunction:
         return listing.listed(self._traced)._replace(name=self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs)
+        call = Arguments(args, kwargs)
         for leaf, wanted in zip(call.leaves, self._signature, strict=False):
             if isinstance(leaf, Tensor) and isinstance(wanted, Spec) and not _knows_as_much(leaf._spec, wanted):
                 leaf.wait()  # the trace relies on what is not yet known of it
+        call = Arguments(*call.structure.unflatten(call.leaves))  # with what the waits have told
         fits = call.structure == self._structure and all(
             ours.admits(theirs) if isinstance(ours, Spec) and isinstance(theirs, Spec) else ours == theirs
-            for ours, theirs in zip(self._signature, map(_signature_of, call.leaves), strict=True)
+            for ours, theirs in zip(self._signature, call.signature, strict=True)
         )
         if not fits:
             raise TypeError(f"{self.name} was traced for other arguments: {_difference(self, call)}")
         return self._run(call)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Arguments) -> Any:
         if not all(isinstance(x, Tensor) for x in call.inputs):
             raise TypeError("a TensorSpec has no data: pass it to get_concrete_function, and call with tensors")
         trace = self._trace
@@ -139,6 +135,8 @@ class ConcreteFunction:
             outputs = executable.run(trace.context, self._flow, [*call.inputs, *trace.supplied()])
             assign_together(self._variables, outputs[len(outputs) - len(self._variables) :])
         for position, output in zip(self._updated, outputs[self._returned :], strict=False):
+            if (outer := current_trace()) is not None:
+                outer.note_update(call.inputs[position])
             call.inputs[position]._value = output._value
         supply = iter(outputs)
         return self._results.unflatten(next(supply) if leaf is _OUTPUT else leaf for leaf in self._leaves)
@@ -147,13 +145,20 @@ class ConcreteFunction:
 _OUTPUT = object()
 
 
+def _as_result(leaf: Any) -> Any:
+    """A tensor gets a new handle, so that the old one outlives the trace only if it came from outside."""
+    if isinstance(leaf, Tensor):
+        return Tensor._around(leaf._value)
+    return creation.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
+
+
 def _knows_as_much(spec: Spec, other: Spec) -> bool:
     if (spec.dtype is None and other.dtype is not None) or (spec.shape is None and other.shape is not None):
         return False
     return all(a is not None or b is None for a, b in zip(spec.shape or (), other.shape or (), strict=False))
 
 
-def _difference(earlier: ConcreteFunction, call: Call) -> str:
+def _difference(earlier: ConcreteFunction, call: Arguments) -> str:
     if call.structure != earlier._structure:
         return "the number or nesting of the arguments changed"
     for position, (before, now) in enumerate(zip(earlier._signature, call.signature, strict=True)):
@@ -176,29 +181,40 @@ class Function:
         self.trace_count = 0
         self._function, self._jit_compile = function, jit_compile
         self._name: str = getattr(function, "__name__", type(function).__name__)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._traces: dict[Any, ConcreteFunction] = {}
         self._misses = 0  # calls in a row that had to trace
         self._methods: dict[int, Function] = {}
         self._lock = threading.RLock()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as in a Ray task, traces for itself."""
+        return {name: value for name, value in vars(self).items() if name not in ("_traces", "_methods", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, trace_count=0)
+        self._start_afresh()
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs)
+        call = Arguments(args, kwargs)
         return self._concrete(call)._run(call)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> ConcreteFunction:
         """The trace for these arguments, of which any tensor may be a `TensorSpec`."""
-        return self._concrete(Call(args, kwargs))
+        return self._concrete(Arguments(args, kwargs))
 
     def get_compiler_ir(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         """A function of `stage=`, which shows the program for these arguments as text, protobuf or dot."""
-        call = Call(args, kwargs)
+        call = Arguments(args, kwargs)
         concrete = self._concrete(call)
         kinds = call.input_kinds() + [value.kind for slot in concrete._trace.slots.values() for value in slot.values]
         return functools.partial(
             compiler_ir.show, concrete._traced, executable.executable_for(call.context, concrete._flow, kinds)
         )
 
-    def _concrete(self, call: Call) -> ConcreteFunction:
+    def _concrete(self, call: Arguments) -> ConcreteFunction:
         key = id(call.context), call.structure, call.keys, call.signature, call.parallel
         try:
             hash(key)
@@ -220,7 +236,7 @@ class Function:
                     del self._traces[next(iter(self._traces))]
             return concrete
 
-    def _warn_if_retracing(self, call: Call) -> None:
+    def _warn_if_retracing(self, call: Arguments) -> None:
         if self._misses == _RETRACES_BEFORE_WARNING and self._traces:
             warnings.warn(
                 f"{self._name} was traced on each of its last {self._misses} calls, which is slow: "
@@ -234,24 +250,39 @@ class Function:
         if instance is None:
             return self
         if id(instance) not in self._methods:
+            if not hasattr(type(instance), "__weakref__"):
+                raise TypeError(
+                    f"to trace {self._name}, add '__weakref__' to the __slots__ of {type(instance).__name__}"
+                )
             method, this = self._function, weakref.ref(instance)
             bound = functools.wraps(method)(lambda *args, **kwargs: method(this(), *args, **kwargs))
             self._methods[id(instance)] = Function(bound, self._jit_compile)
             weakref.finalize(instance, self._methods.pop, id(instance))
-        return _Method(self._methods[id(instance)], instance)
+        return _Method(self, instance)
 
 
 class _Method:
-    """Keeps the instance alive for as long as someone may call its method."""
+    """Keeps the instance alive for as long as someone may trace its method."""
 
-    def __init__(self, function: Function, instance: object) -> None:
-        self._function, self._instance = function, instance
+    def __init__(self, unbound: Function, instance: object) -> None:
+        self._unbound, self._instance, self._function = unbound, instance, unbound._methods[id(instance)]
+        self.__name__, self.__doc__ = unbound._name, unbound.__doc__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._function, name)
+    def get_concrete_function(self, *args: Any, **kwargs: Any) -> ConcreteFunction:
+        return self._function.get_concrete_function(*args, **kwargs)
+
+    def get_compiler_ir(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return self._function.get_compiler_ir(*args, **kwargs)
+
+    @property
+    def trace_count(self) -> int:
+        return self._function.trace_count
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function.__get__, (self._unbound, self._instance)
 
 
 @overload

@@ -1,6 +1,6 @@
 """A graph of ops, before placement, and its replay through dispatch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from eagre.engine.op import Op
 from eagre.engine.planning import Beside
 from eagre.engine.scope import current_scope, entered
 from eagre.engine.sites import issued_at
+from eagre.engine.value import Kind
 
 
 class Ref(int):
@@ -45,7 +46,17 @@ class Node(NamedTuple):
         return range(self.output, self.output + len(self.specs))
 
     def scope_within(self, outer: DeviceName | None) -> DeviceName | None:
-        return self.scope.within(outer) if self.scope and outer else self.scope or outer
+        return nested_scope(self.scope, outer)
+
+    def attrs_given(self, kind_at: Callable[[int], Kind]) -> dict[str, Any]:
+        """Its attributes, once the kinds of its operands are known."""
+        if isinstance(device := self.attrs.get("device"), BesideOperand):
+            return self.attrs | {"device": Beside(kind_at(device.position))}
+        return self.attrs
+
+
+def nested_scope(inner: DeviceName | None, outer: DeviceName | None) -> DeviceName | None:
+    return inner.within(outer) if inner and outer else inner or outer
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +78,7 @@ class Dataflow:
 
 def issue(node: Node, operands: Sequence[Any]) -> list[Any]:
     """Dispatches a node's op here and now, as if from its own line."""
-    scope, attrs = current_scope.get(), node.attrs
-    if isinstance(device := attrs.get("device"), BesideOperand):
-        attrs = attrs | {"device": Beside(operands[device.position]._value.kind)}
+    scope, attrs = current_scope.get(), node.attrs_given(lambda position: operands[position]._value.kind)
     with entered(node.scope_within(scope.device), scope.synchronous, scope.interpreter), issued_at(node.site):
         outputs = apply(node.op, *operands, **attrs)
     return outputs if node.op.count else [outputs]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from eagre.devices.names import short_name
 from eagre.engine import drawing, html
 from eagre.engine.functions.graph import Dataflow, Node
-from eagre.engine.functions.lowering import Placement
+from eagre.engine.functions.lowering import PlacedGraph
 
 _MAX_DRAWN = 150  # ops; a larger drawing is a tangle
 _MAX_ROWS = 1000
@@ -79,7 +79,7 @@ def collect_graphs() -> Iterator[list[GraphListing]]:
         _collectors.reset(token)
 
 
-def note_call(placement: Placement) -> None:
+def note_call(placement: PlacedGraph) -> None:
     for graphs in _collectors.get():
         nodes = placement.folded + [(placed.node, placed.lane.device) for placed in placement.placed]
         graphs.append(listed(placement.flow, sorted(nodes, key=lambda pair: pair[0].output)))

@@ -11,7 +11,7 @@ from eagre.devices.names import DeviceName, parse_name
 from eagre.devices.programs import Instruction, Program
 from eagre.devices.specs import Spec
 from eagre.engine.context import Context
-from eagre.engine.functions.graph import BesideOperand, Dataflow, Node, Ref, issue
+from eagre.engine.functions.graph import Dataflow, Node, Ref, issue
 from eagre.engine.functions.plans import Plans
 from eagre.engine.lane import Lane
 from eagre.engine.ops.filling import FULL
@@ -36,7 +36,7 @@ class Placed(NamedTuple):
         return self.kind.lane
 
 
-class Segment(NamedTuple):
+class ProgramSegment(NamedTuple):
     """A program, and the graph's ids of its inputs and outputs."""
 
     program: Program
@@ -45,7 +45,7 @@ class Segment(NamedTuple):
     outputs: list[int]
 
 
-class Placement:
+class PlacedGraph:
     """A graph's ops on their devices, for inputs of given kinds."""
 
     def __init__(
@@ -66,14 +66,14 @@ class Placement:
                 step = None if node.op.exchanges else self._nest(node, plan) if node.op.drive else plan.step
                 self.placed.append(Placed(node, step or plan.step, plan.kinds[0], driven=step is None))
 
-    def stages(self, *, tokens: bool) -> list[Segment | Node]:
+    def stages(self, *, tokens: bool) -> list[ProgramSegment | Node]:
         """Runs of ops on one device, and driven ops. With `tokens`, each run also ends with a token output."""
         runs = [
             list(run)
             for _, run in itertools.groupby(self.placed, lambda placed: id(placed) if placed.driven else placed.lane)
         ]
         needed: set[int] = set(self.flow.outputs)
-        stages: list[Segment | Node] = []
+        stages: list[ProgramSegment | Node] = []
         for run in reversed(runs):
             made = [id for placed in run for id in placed.node.outputs]
             inputs: list[int] = sorted({ref for placed in run for ref in placed.node.refs}.difference(made))
@@ -87,7 +87,7 @@ class Placement:
 
     def segment(
         self, run: Sequence[Placed], inputs: list[int], outputs: list[int], beside: Kind, *, token: bool
-    ) -> Segment:
+    ) -> ProgramSegment:
         """With `token`, the program takes and gives one more value, which fails if an earlier effect did."""
         local = {id: position for position, id in enumerate(inputs)}
         specs = [self.kinds[id].spec for id in inputs] + [_TOKEN] * token
@@ -104,16 +104,13 @@ class Placement:
             plan = make_plan(self.context._runtime, FULL, [bool], attrs, Scope(), current_site())
             instructions.append(Instruction(plan.step, free, (True,)))
             results.append(free)
-        return Segment(
+        return ProgramSegment(
             Program(self.flow.name, tuple(specs), tuple(instructions), tuple(results)), beside, inputs, outputs
         )
 
     def _plan(self, node: Node, scope: DeviceName | None) -> Plan:
         kinds: list[Any] = [self.kinds[x] if type(x) is Ref else type(x) for x in node.operands]
-        attrs = node.attrs
-        if isinstance(device := attrs.get("device"), BesideOperand):
-            attrs = attrs | {"device": Beside(kinds[device.position])}
-        plan = self._plans.of(node.op, kinds, attrs, scope, node.site)
+        plan = self._plans.of(node.op, kinds, node.attrs_given(kinds.__getitem__), scope, node.site)
         warn_of_moves(plan, kinds)
         return plan
 
@@ -136,7 +133,7 @@ class Placement:
         for name, flow in node.attrs.items():
             if isinstance(flow, Dataflow):
                 here = [Kind(spec, plan.lane, True, False, False) for spec in flow.inputs.values()]
-                inner = Placement(self.context, flow, here, parse_name(plan.lane.device), fold=False)
+                inner = PlacedGraph(self.context, flow, here, parse_name(plan.lane.device), fold=False)
                 if any(placed.driven or placed.lane is not plan.lane for placed in inner.placed):
                     return None
                 whole = inner.segment(inner.placed, list(flow.inputs), list(flow.outputs), plan.kinds[0], token=False)

@@ -6,7 +6,7 @@ from typing import Any
 from eagre.devices.failures import Site
 from eagre.devices.names import DeviceName
 from eagre.engine.op import Op
-from eagre.engine.planning import Plan, make_plan
+from eagre.engine.planning import Plan, look_up, make_plan
 from eagre.engine.runtime import Runtime
 from eagre.engine.scope import Scope
 from eagre.engine.value import Kind
@@ -21,12 +21,8 @@ class Plans:
         self, op: Op, kinds: Sequence[Kind | type], attrs: dict[str, Any], device: DeviceName | None, site: Site
     ) -> Plan:
         # The kinds of traced values are not interned.
-        traits = [(k.spec, k.lane, k.deliberate, k.host_data, k.from_shape) if type(k) is Kind else k for k in kinds]
+        traits = [(k.spec, k.whereabouts) if type(k) is Kind else k for k in kinds]
         key = op, self._runtime.generation, device, site, *traits, *attrs.items()
-        try:
-            plan = self._plans.get(key)
-        except TypeError as error:
-            raise TypeError(f"{op.name}: an argument that is not a tensor must be hashable: {error}") from None
-        if plan is None:
+        if (plan := look_up(self._plans, op, key)) is None:
             plan = self._plans[key] = make_plan(self._runtime, op, kinds, attrs, Scope(device), site)
         return plan

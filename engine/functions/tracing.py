@@ -13,7 +13,7 @@ from eagre.devices.names import LOCAL_CPU, DeviceName
 from eagre.devices.specs import Spec
 from eagre.engine.context import Context
 from eagre.engine.dispatch import apply
-from eagre.engine.functions.graph import BesideOperand, Dataflow, Node, Ref
+from eagre.engine.functions.graph import BesideOperand, Dataflow, Node, Ref, nested_scope
 from eagre.engine.functions.plans import Plans
 from eagre.engine.op import Op
 from eagre.engine.planning import Beside
@@ -37,7 +37,7 @@ class Traced(Value):
         self.trace, self.site, self.section = trace, site, trace.section
         self.id, self.context = next(trace.ids), trace.context
         # Not the interned kind, so that no eager plan can ever match it.
-        self.kind = Kind(kind.spec, kind.lane, kind.deliberate, kind.host_data, kind.from_shape)
+        self.kind = Kind(kind.spec, *kind.whereabouts)
 
     @property
     def runtime(self) -> NoReturn:  # type: ignore[override]
@@ -79,7 +79,6 @@ class Trace:
         self.nodes: list[Node] = []
         self.assigned: dict[int, tuple[Variable, Value]] = {}
         self._rebound: list[tuple[weakref.ref[Tensor], Value]] = []  # handles on outside values, updated in place
-        self._returned: set[Value] = set()
         self._outer = current_scope.get()
         self._depth: int = 1 if (around := current_trace()) is None else around._depth + 1
         if self._depth > MAX_DEPTH:
@@ -111,13 +110,12 @@ class Trace:
             for reference, value in reversed([] if resume else self._rebound):
                 if (handle := reference()) is not None:
                     handle._value = value
-            self._rebound, self._returned = [], set()
+            self._rebound = []
             self.active, self._outer = False, Scope(self._outer.device)
 
     def dataflow(self, outputs: Sequence[Tensor], *, assigns: bool = False, jit_compile: bool = False) -> Dataflow:
         """The section just recorded. Its inputs are filled in by `seal`, once every section has had its say."""
         refs = [self.ref(output._value) for output in outputs]
-        self._returned.update(output._value for output in outputs)
         return Dataflow(self.name, {}, list(self.nodes), refs, assigns, jit_compile)
 
     def seal(self, *flows: Dataflow) -> None:
@@ -158,9 +156,7 @@ class Trace:
         """Whether such a handle outlives the traced code. A local copy of a captured tensor does not."""
 
         def survivors() -> bool:
-            return any(
-                (handle := ref()) is not None and handle._value not in self._returned for ref, _ in self._rebound
-            )
+            return any(handle() is not None for handle, _ in self._rebound)
 
         if survivors():
             gc.collect()  # a cycle may be all that holds it
@@ -188,12 +184,12 @@ class Trace:
     def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         inner, site = current_scope.get().device, current_site()
         if op.host_data and self._nested:
-            with entered(_within(inner, self._outer.device), False, self._outer.interpreter):
+            with entered(nested_scope(inner, self._outer.device), False, self._outer.interpreter):
                 return apply(op, *operands, **attrs)
         refs = tuple(self.ref(x._value) if isinstance(x, Tensor) else x for x in operands)
         kinds = [x._value.kind if isinstance(x, Tensor) else type(x) for x in operands]
         # Placed as this first call would be, for `.device`; each later call is placed anew.
-        plan = self._plans.of(op, kinds, attrs, _within(inner, self._scope_around()), site)
+        plan = self._plans.of(op, kinds, attrs, nested_scope(inner, self._scope_around()), site)
         if isinstance(beside := attrs.get("device"), Beside) and beside.kind in kinds:
             attrs = attrs | {"device": BesideOperand(kinds.index(beside.kind))}
         outputs = [Traced(self, kind, site) for kind in plan.kinds]
@@ -206,7 +202,7 @@ class Trace:
     def _scope_around(self) -> DeviceName | None:
         """The device scopes around this trace, and around those that it is inside."""
         outer = self._outer.interpreter.trace if self._outer.interpreter else None
-        return _within(self._outer.device, outer._scope_around() if outer else None)
+        return nested_scope(self._outer.device, outer._scope_around() if outer else None)
 
     def _input(self, like: Kind | Spec) -> Traced:
         kind = like if isinstance(like, Kind) else host_kind(self.context, like)
@@ -217,10 +213,6 @@ class Trace:
     def _check_context(self, owner: Context) -> None:
         if owner is not self.context:
             raise ValueError(f"{self.name} uses a tensor or variable of another context than that of its call")
-
-
-def _within(inner: DeviceName | None, outer: DeviceName | None) -> DeviceName | None:
-    return inner.within(outer) if inner and outer else inner or outer
 
 
 def host_kind(context: Context, spec: Spec) -> Kind:

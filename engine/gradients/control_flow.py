@@ -7,14 +7,14 @@ from typing import Any
 from eagre.engine.functions import passes
 from eagre.engine.functions.control_flow import COND_OP, WHILE_OP, cond
 from eagre.engine.functions.graph import Dataflow, replay
-from eagre.engine.gradients.registry import Call, Cotangents, rule, unsupported
+from eagre.engine.gradients.registry import Cotangents, OpCall, rule, unsupported
 from eagre.engine.gradients.tape import vjp
 from eagre.engine.ops.filling import zeros_like
 from eagre.engine.tensor import Tensor
 
 
 @rule(COND_OP)
-def _cond(call: Call, cotangents: Cotangents) -> Cotangents:
+def _cond(call: OpCall, cotangents: Cotangents) -> Cotangents:
     predicate, *inputs = call.inputs
     wanted = [position for position, needed in enumerate(call.needed[1:]) if needed]
     used = [position for position, cotangent in enumerate(cotangents) if cotangent is not None]
@@ -46,7 +46,7 @@ def _repeatable(flow: Dataflow, outputs: list[int]) -> Dataflow:
 
 def _has_impure_op(flow: Dataflow) -> bool:
     inner = (value for node in flow.nodes for value in node.attrs.values() if isinstance(value, Dataflow))
-    return any(node.op.effect and node.op.kernels for node in flow.nodes) or any(map(_has_impure_op, inner))
+    return any(node.op.impure for node in flow.nodes) or any(map(_has_impure_op, inner))
 
 
 unsupported(WHILE_OP, "Use a Python loop of a fixed length, or call while_loop outside eg.function")

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from eagre.devices.specs import Shape
-from eagre.engine.gradients.registry import Call, Cotangents
+from eagre.engine.gradients.registry import Cotangents, OpCall
 from eagre.engine.gradients.shapes import known_shape, or_zeros
 from eagre.engine.ops import creation
 from eagre.engine.ops.rules import agree
 
 
-def custom_rule(gradient: Callable[..., Any], call: Call, cotangents: Cotangents) -> Cotangents:
+def custom_rule(gradient: Callable[..., Any], call: OpCall, cotangents: Cotangents) -> Cotangents:
     import cloudpickle
 
     given = tuple(map(or_zeros, cotangents, call.outputs))

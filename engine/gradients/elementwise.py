@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import eagre as eg
-from eagre.engine.gradients.registry import Call, Cotangents, Partial, constant, define, rule
+from eagre.engine.gradients.registry import Cotangents, OpCall, Partial, constant, define, rule
 from eagre.engine.gradients.shapes import conj, is_complex
 from eagre.engine.ops import numerics
 from eagre.engine.ops.ufuncs import OPS
@@ -106,7 +106,7 @@ for _op in (numerics.REAL, numerics.ASTYPE, numerics.CHECK_NUMERICS):  # the wal
 
 
 @rule(numerics.CLIP)
-def _clip(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _clip(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     """Each element's cotangent goes to the operand that it came from; at a bound, that is `x`."""
     (g,), (x, *bounds) = cotangents, call.inputs
     results: list[Tensor | None] = []

@@ -6,7 +6,7 @@ import numpy as np
 
 import eagre as eg
 from eagre.engine.dispatch import apply
-from eagre.engine.gradients.registry import Call, Cotangents, define, rule
+from eagre.engine.gradients.registry import Cotangents, OpCall, define, rule
 from eagre.engine.gradients.shapes import along, known_shape, padded
 from eagre.engine.ops import fourier as ops
 from eagre.engine.ops.rules import axes_in
@@ -32,7 +32,7 @@ def _resized(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 @rule(ops.FFTN, ops.IFFTN)
-def _complex(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _complex(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     (x,), attrs = call.inputs, call.attrs
     axes = _axes(x, attrs["s"], attrs["axes"])
     return [_resized(apply(call.op, *cotangents, s=None, axes=axes, norm=attrs["norm"]), x, axes)]

@@ -6,7 +6,7 @@ from typing import Any
 import eagre as eg
 from eagre.devices.kernels.indexing import OPERAND
 from eagre.engine.dispatch import apply
-from eagre.engine.gradients.registry import Call, Cotangents, Partial, constant, define, rule, unsupported
+from eagre.engine.gradients.registry import Cotangents, OpCall, Partial, constant, define, rule, unsupported
 from eagre.engine.gradients.shapes import count, indices_below, shape_of
 from eagre.engine.op import Op
 from eagre.engine.ops import indexing, linear_algebra, manipulation, random, sets
@@ -75,12 +75,12 @@ define(sets.BINCOUNT, None, lambda g, y, x, weights, minlength: g[eg.astype(x, e
 
 
 @rule(sets.LISTDIFF)
-def _listdiff(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _listdiff(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     return [returned(cotangents[0], call.outputs[1], call.inputs[0]), None]
 
 
 @rule(sets.UNIQUE)
-def _unique(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _unique(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     """Equal elements share the cotangent equally."""
     found = eg.unique_all(call.inputs[0])
     return [(cotangents[0] / found.counts)[found.inverse_indices]]

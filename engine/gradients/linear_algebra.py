@@ -10,7 +10,7 @@ from typing import Any
 import eagre as eg
 from eagre.engine.gradients.elementwise import nonzero_or_one
 from eagre.engine.gradients.reductions import extremum
-from eagre.engine.gradients.registry import Call, Cotangents, define, rule
+from eagre.engine.gradients.registry import Cotangents, OpCall, define, rule
 from eagre.engine.gradients.shapes import conj, indices_below, known_shape, length, summed_to, unreduced
 from eagre.engine.ops import linear_algebra as ops
 from eagre.engine.ops.einsum import EINSUM
@@ -19,7 +19,7 @@ from eagre.engine.tensor import Tensor
 
 
 @rule(ops.MATMUL)
-def _matmul(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _matmul(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     (g,), (a, b) = cotangents, call.inputs
     flip_a, flip_b, column = call.attrs["transpose_a"], call.attrs["transpose_b"], b.ndim == 1
     if column:
@@ -40,7 +40,7 @@ def _matmul(call: Call, cotangents: list[Tensor]) -> Cotangents:
 
 
 @rule(ops.TENSORDOT)
-def _tensordot(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _tensordot(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     (g,) = cotangents
     summed = [axes_in(axes, x.ndim) for axes, x in zip(call.attrs["axes"], call.inputs, strict=True)]
     free = [[at for at in range(x.ndim) if at not in axes] for axes, x in zip(summed, call.inputs, strict=True)]
@@ -55,7 +55,7 @@ def _tensordot(call: Call, cotangents: list[Tensor]) -> Cotangents:
 
 
 @rule(ops.VECDOT, ops.CROSS)
-def _vector_product(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _vector_product(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     """Each operand counts the axis among its own, so they broadcast only once it is last."""
     (g,), axis = cotangents, call.attrs["axis"]
     a, b = (eg.moveaxis(x, axis, -1) for x in call.inputs)
@@ -89,7 +89,7 @@ def _coordinate(x: Tensor, axis: int) -> Tensor:
 
 
 @rule(EINSUM)
-def _einsum(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _einsum(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     terms, output = _spelled_out(call.attrs["subscripts"], [x.ndim for x in call.inputs])
 
     def cotangent(own: int) -> Tensor:

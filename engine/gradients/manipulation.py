@@ -5,7 +5,7 @@ from typing import Any
 
 import eagre as eg
 from eagre.engine.gradients.indexing import picking, positions
-from eagre.engine.gradients.registry import Call, Cotangents, constant, define, rule
+from eagre.engine.gradients.registry import Cotangents, OpCall, constant, define, rule
 from eagre.engine.gradients.shapes import along, count, length, or_zeros, padded, shape_of, summed_to
 from eagre.engine.ops import creation, filling, joining, state
 from eagre.engine.ops import manipulation as ops
@@ -71,7 +71,7 @@ def _pieces(g: Tensor, axis: int, sizes: list[Any], needed: list[bool]) -> Itera
 
 
 @rule(joining.CONCAT)
-def _concat(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _concat(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     (g,), axis = cotangents, call.attrs["axis"]
     if axis is not None:
         return list(_pieces(g, axis, [length(x, axis) for x in call.inputs], call.needed))
@@ -80,7 +80,7 @@ def _concat(call: Call, cotangents: list[Tensor]) -> Cotangents:
 
 
 @rule(joining.DIFF)
-def _diff(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _diff(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     (g,), axis, n = cotangents, call.attrs["axis"], call.attrs["n"]
     joined = eg.diff(padded(-g if n % 2 else g, axis, n, n), axis=axis, n=n)
     sizes = [length(x, axis) if isinstance(x, Tensor) and x.ndim else 1 for x in call.inputs]
@@ -88,16 +88,16 @@ def _diff(call: Call, cotangents: list[Tensor]) -> Cotangents:
 
 
 @rule(joining.STACK)
-def _stack(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _stack(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     return [along(cotangents[0], call.attrs["axis"], at) if needed else None for at, needed in enumerate(call.needed)]
 
 
 @rule(joining.UNSTACK, joining.SPLIT)
-def _cut(call: Call, cotangents: Cotangents) -> Cotangents:
+def _cut(call: OpCall, cotangents: Cotangents) -> Cotangents:
     join = eg.stack if call.op is joining.UNSTACK else eg.concat
     return [join(list(map(or_zeros, cotangents, call.outputs)), axis=call.attrs["axis"])]
 
 
 @rule(ops.BROADCAST_ARRAYS)
-def _broadcast_arrays(call: Call, cotangents: Cotangents) -> Cotangents:
+def _broadcast_arrays(call: OpCall, cotangents: Cotangents) -> Cotangents:
     return cotangents

@@ -1,12 +1,16 @@
 """Rules of activations, and of random draws, which vary smoothly with their parameters."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import eagre as eg
+from eagre.engine.dispatch import apply
 from eagre.engine.gradients.registry import constant, define
 from eagre.engine.gradients.shapes import unreduced
+from eagre.engine.op import Op
 from eagre.engine.ops import nn, random
+from eagre.engine.planning import Beside
 from eagre.engine.tensor import Tensor
 
 constant(nn.ONE_HOT, random.INTEGERS)
@@ -25,18 +29,18 @@ define(nn.LOG_SOFTMAX, lambda g, y, x, axis: g - eg.exp(y) * eg.sum(g, axis=axis
 define(nn.LOGSUMEXP, lambda g, y, x, axis, keepdims: unreduced(g, axis, keepdims) * eg.nn.softmax(x, axis))
 
 
-def _share(y: Tensor, low: Any, high: Any) -> Tensor:
-    """How far a uniform draw lies from `low` to `high`."""
-    return (y - low) / (high - low)
+def _standard(op: Op, y: Tensor, key: Sequence[Any], attrs: dict[str, Any]) -> Tensor:
+    """The draw behind `y`, with the parameters 0 and 1. It is made again, as `y` may have rounded it away."""
+    return apply(op, 0, 1, *key, **attrs, device=Beside(y._value.kind))
 
 
 define(
     random.UNIFORM,
-    lambda g, y, low, high, *key, **attrs: g * (1 - _share(y, low, high)),
-    lambda g, y, low, high, *key, **attrs: g * _share(y, low, high),
+    lambda g, y, low, high, *key, **attrs: g * (1 - _standard(random.UNIFORM, y, key, attrs)),
+    lambda g, y, low, high, *key, **attrs: g * _standard(random.UNIFORM, y, key, attrs),
 )
 define(
     random.NORMAL,
     lambda g, y, mean, stddev, *key, **attrs: g,
-    lambda g, y, mean, stddev, *key, **attrs: g * ((y - mean) / stddev),
+    lambda g, y, mean, stddev, *key, **attrs: g * _standard(random.NORMAL, y, key, attrs),
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 import eagre as eg  # still loading; its functions are looked up when a rule runs
-from eagre.engine.gradients.registry import Call, Cotangents, rule
+from eagre.engine.gradients.registry import Cotangents, OpCall, rule
 from eagre.engine.gradients.shapes import known_shape
 from eagre.engine.lane import Group
 from eagre.engine.parallel import collectives, ops
@@ -14,20 +14,20 @@ def _group(x: Tensor) -> Any:
     return x._value.kind.lane
 
 
-def _on_group(call: Call, cotangents: Cotangents) -> Tensor:
+def _on_group(call: OpCall, cotangents: Cotangents) -> Tensor:
     (g,) = cotangents
     assert g is not None
     return ops.placed_on(call.outputs[0].device, g)
 
 
 @rule(ops.PACK)
-def _pack(call: Call, cotangents: Cotangents) -> Cotangents:
+def _pack(call: OpCall, cotangents: Cotangents) -> Cotangents:
     g = _on_group(call, cotangents)
     return [ops.component(_group(g), g, rank) if needed else None for rank, needed in enumerate(call.needed)]
 
 
 @rule(ops.UNPACK)
-def _unpack(call: Call, cotangents: Any) -> Cotangents:
+def _unpack(call: OpCall, cotangents: Any) -> Cotangents:
     (x,), (g,), own = call.inputs, cotangents, call.attrs["rank"]
     if type(_group(g)) is Group:  # the component was replicated again
         g = ops.component(_group(g), collectives.all_reduce(g), 0)
@@ -37,7 +37,7 @@ def _unpack(call: Call, cotangents: Any) -> Cotangents:
 
 
 @rule(ops.ALL_REDUCE)
-def _all_reduce(call: Call, cotangents: Cotangents) -> Cotangents:
+def _all_reduce(call: OpCall, cotangents: Cotangents) -> Cotangents:
     group, reduction = _group(call.outputs[0]), call.attrs["reduction"]
     wanted = {at: g for at, g in enumerate(cotangents) if g is not None and call.needed[at]}
     totals = dict(zip(wanted, ops.all_reduce(group, list(wanted.values()), "sum") if wanted else (), strict=True))
@@ -61,7 +61,7 @@ def _product_of_others(x: Tensor, product: Tensor) -> Tensor:
 
 
 @rule(ops.ALL_GATHER)
-def _all_gather(call: Call, cotangents: Cotangents) -> Cotangents:
+def _all_gather(call: OpCall, cotangents: Cotangents) -> Cotangents:
     g, shape = _on_group(call, cotangents), known_shape(call.inputs[0])
     if not shape or shape[0] is not None:
         own = collectives.reduce_scatter(g)
@@ -72,17 +72,17 @@ def _all_gather(call: Call, cotangents: Cotangents) -> Cotangents:
 
 
 @rule(ops.REDUCE_SCATTER)
-def _reduce_scatter(call: Call, cotangents: Cotangents) -> Cotangents:
+def _reduce_scatter(call: OpCall, cotangents: Cotangents) -> Cotangents:
     return [collectives.all_gather(_on_group(call, cotangents))]
 
 
 @rule(ops.BROADCAST)
-def _broadcast(call: Call, cotangents: Cotangents) -> Cotangents:
+def _broadcast(call: OpCall, cotangents: Cotangents) -> Cotangents:
     g = _on_group(call, cotangents)
     return [eg.where(ops.replica_id(_group(g)) == call.attrs["root"], collectives.all_reduce(g), 0)]
 
 
 @rule(ops.PERMUTE)
-def _permute(call: Call, cotangents: Cotangents) -> Cotangents:
+def _permute(call: OpCall, cotangents: Cotangents) -> Cotangents:
     g = _on_group(call, cotangents)
     return [ops.permute(_group(g), g, call.inputs[0], tuple(pair[::-1] for pair in call.attrs["pairs"])), None]

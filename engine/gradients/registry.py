@@ -17,7 +17,7 @@ from eagre.engine.op import Op
 from eagre.engine.tensor import Tensor
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """One use of an op, as its rule sees it."""
 
     op: Op
@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
-Rule: TypeAlias = Callable[[Call, Any], Cotangents]
+Rule: TypeAlias = Callable[[OpCall, Any], Cotangents]
 Partial: TypeAlias = Callable[..., Tensor | None]
 
 rules: WeakKeyDictionary[Op, Rule] = WeakKeyDictionary()  # weak, so that a custom op can be dropped
@@ -49,7 +49,7 @@ def rule(*ops: Op) -> Callable[[Rule], Rule]:
 def define(op: Op, *partials: Partial | None) -> None:
     """Gives an op of one output a rule from a function `(g, output, *inputs, **attributes)` for each leading input."""
 
-    def each_needed(call: Call, cotangents: Cotangents) -> Cotangents:
+    def each_needed(call: OpCall, cotangents: Cotangents) -> Cotangents:
         results: list[Tensor | None] = [None] * len(call.inputs)
         for position, (partial, needed) in enumerate(zip(partials, call.needed, strict=False)):
             if partial and needed:

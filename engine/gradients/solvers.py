@@ -6,7 +6,7 @@ Formulas for factorizations are known with adjoints, so those rules conjugate th
 from typing import Any
 
 import eagre as eg
-from eagre.engine.gradients.registry import Call, Cotangents, constant, define, rule, unsupported
+from eagre.engine.gradients.registry import Cotangents, OpCall, constant, define, rule, unsupported
 from eagre.engine.gradients.shapes import conj, indices_below, is_complex, known_shape, length, or_zeros
 from eagre.engine.gradients.tape import vjp
 from eagre.engine.ops import solvers as ops
@@ -44,7 +44,7 @@ def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
 
 
 @rule(ops.SOLVE, ops.SOLVE_TRIANGULAR)
-def _solve(call: Call, cotangents: list[Tensor]) -> Cotangents:
+def _solve(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     (g,), (y,), (a, b), form = cotangents, call.outputs, call.inputs, dict(call.attrs)
     if b.ndim == 1:
         g, y = g[..., None], y[..., None]
@@ -64,7 +64,7 @@ def _solve(call: Call, cotangents: list[Tensor]) -> Cotangents:
 
 
 @rule(ops.SLOGDET)
-def _slogdet(call: Call, cotangents: Cotangents) -> Cotangents:
+def _slogdet(call: OpCall, cotangents: Cotangents) -> Cotangents:
     (of_sign, of_log), (sign, log), (x,) = cotangents, call.outputs, call.inputs
     if of_sign is not None and is_complex(x):
         of_log = or_zeros(of_log, log) + 1j * eg.imag(of_sign * sign)
@@ -101,7 +101,7 @@ def _pinv(g: Tensor, y: Tensor, x: Tensor, *rtol: Any) -> Tensor:
 
 
 @rule(ops.EIGH, ops.EIGVALSH)
-def _eigh(call: Call, cotangents: Cotangents) -> Cotangents:
+def _eigh(call: OpCall, cotangents: Cotangents) -> Cotangents:
     values, vectors = call.outputs if call.op is ops.EIGH else eg.linalg.eigh(call.inputs[0])
     left = vectors * or_zeros(cotangents[0], values)[..., None, :]
     if call.op is ops.EIGH and cotangents[1] is not None:
@@ -115,7 +115,7 @@ def _svdvals(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
 
 
 @rule(ops.SVD)
-def _svd(call: Call, cotangents: Cotangents) -> Cotangents:
+def _svd(call: OpCall, cotangents: Cotangents) -> Cotangents:
     (of_u, of_s, of_vh), (u, s, vh), (x,) = cotangents, call.outputs, call.inputs
     if of_u is None and of_vh is None:
         return [_svdvals(or_zeros(of_s, s), s, x)]
@@ -137,7 +137,7 @@ def _svd(call: Call, cotangents: Cotangents) -> Cotangents:
 
 
 @rule(ops.QR)
-def _qr(call: Call, cotangents: Cotangents) -> Cotangents:
+def _qr(call: OpCall, cotangents: Cotangents) -> Cotangents:
     q, r = call.outputs
     if len(set(known_shape(r)[-2:])) > 1:
         raise NotImplementedError(f"qr has a gradient rule only where R is square, but it is {r._spec}")

@@ -8,7 +8,7 @@ from eagre.devices.names import DeviceName
 from eagre.devices.specs import Spec
 from eagre.engine import dispatch
 from eagre.engine.context import current_context
-from eagre.engine.gradients.registry import Call, Cotangents, constant_ops, rule_of
+from eagre.engine.gradients.registry import Cotangents, OpCall, constant_ops, rule_of
 from eagre.engine.gradients.shapes import is_complex, known_shape, summed_to
 from eagre.engine.lane import Group
 from eagre.engine.op import Op
@@ -100,7 +100,7 @@ class Tape:
                 current_scope.reset(scope_token)
         self._varying.difference_update([y for y in entry.outputs if y not in totals])
 
-    def _call(self, entry: Entry) -> Call:
+    def _call(self, entry: Entry) -> OpCall:
         inputs = list(map(_handle, entry.operands))
         attrs = dict(entry.attrs)
         attrs.pop("device", None)
@@ -112,7 +112,7 @@ class Tape:
         needed = [
             isinstance(x, Tensor) and x._value in self._varying and dtype_name(x.dtype) in INEXACT for x in inputs
         ]
-        return Call(entry.op, inputs, list(map(_handle, entry.outputs)), attrs, needed)
+        return OpCall(entry.op, inputs, list(map(_handle, entry.outputs)), attrs, needed)
 
 
 def _handle(operand: Any) -> Any:

@@ -142,7 +142,7 @@ def _imported(parcel: Parcel, home: Context, *, is_home: bool) -> Value:
         attrs["origin"], ref = "constant", runtime.sender.run(lambda: runtime.cluster.put(parcel.data))
     step = parcel.made_by._replace(op=RECEIVE, attrs=attrs, roles=(Role.IMMEDIATE,), inputs=(spec,), outputs=(spec,))
     step = step._replace(device=lane.device, on_host=kind.on_host)
-    value = eager._receive(home, step.encode(), kind, Shipment(ref, spec.nbytes))
+    value = eager.receive(home, step.encode(), kind, Shipment(ref, spec.nbytes))
     if parcel.ref is not None:
         value.passed = parcel.ref
     return value

@@ -71,7 +71,7 @@ class GuestFleet(Fleet):
         self._ever_listed |= self.devices
         return self.devices != before
 
-    def start(self, lane: Lane) -> None:
+    def _connect(self, lane: Lane) -> None:
         """Waits for the owner to create the actor, but not for its process."""
         deadline, dead = time.monotonic() + _START_SECONDS, self._epochs.get(lane.device, -1)
         while (started := self._scheduler.ask(DeviceWanted(lane.device))) is None or started.epoch <= dead:
@@ -80,9 +80,6 @@ class GuestFleet(Fleet):
             time.sleep(_POLL_SECONDS)
         self._epochs[lane.device] = started.epoch
         self._cluster.enter(lane.device, started.handle, self.losses.get(lane))
-        lane.started = True
-        if self.recording:
-            self._cluster.call(lane.device, "record", self._sender.client, True)
 
     def store_bytes(self) -> int:
         """Bounds the data that the log holds, as many guests share one object store."""
@@ -137,7 +134,7 @@ class GuestSupervisor(Supervisor):
             lane.lose(lane.epoch + 1, loss)
             return
         lane.succeed(lane.epoch + 1, moved=False)
-        lane.lost_batches, lane.started, lane.defined, lane.cancellations = lane.sent, False, set(), []
+        lane.start_afresh()
         lane.entries[:0] = [sender.live[id].record for id in imported]
         lane.imports |= imported
         sender.send(lane)

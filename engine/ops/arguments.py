@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from eagre.devices.dtypes import DType, as_dtype
+from eagre.devices.specs import Spec
 from eagre.engine.context import DeviceRecord, context
 from eagre.engine.tensor import Tensor
 
@@ -57,6 +58,12 @@ def precision(*beside: Any) -> int:
 
 def optional_dtype(dtype: Any, *beside: Any) -> DType | None:
     return None if dtype is None else as_dtype(dtype, precision(*beside))
+
+
+def declared_spec(shape: Any, dtype: Any, precision: int) -> Spec:
+    """What a user declares of a tensor, in which `None` stands for a size, shape or dtype that is not known."""
+    sizes = None if shape is None else tuple(None if size is None else integer(size, "a size") for size in shape)
+    return Spec(None if dtype is None else as_dtype(dtype, precision), sizes)
 
 
 def sequence(tensors: Any, op: str) -> Sequence[Any]:

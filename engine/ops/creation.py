@@ -101,8 +101,8 @@ def from_object_ref(ref: Any, shape: Sequence[int | None] | None = None, dtype: 
 
     if not is_object_ref(ref):
         raise TypeError(f"from_object_ref takes a ray.ObjectRef, not a {type(ref).__name__}")
-    sizes = None if shape is None else tuple(None if n is None else arguments.integer(n, "a size") for n in shape)
-    return apply(STORED, Stored(ref, 0), origin="from_object_ref", dtype=arguments.optional_dtype(dtype), shape=sizes)
+    spec = arguments.declared_spec(shape, dtype, arguments.precision())
+    return apply(STORED, Stored(ref, 0), origin="from_object_ref", dtype=spec.dtype, shape=spec.shape)
 
 
 def assignable(value: TensorLike, dtype: DType | None) -> Tensor:

@@ -9,19 +9,10 @@ from eagre.engine import eager
 from eagre.engine.context import context
 from eagre.engine.dispatch import apply
 from eagre.engine.lane import Group, Lane
-from eagre.engine.op import Op
+from eagre.engine.op import Op, declared, declared_count
 from eagre.engine.sites import current_site
 from eagre.engine.tensor import Tensor
 from eagre.engine.value import kind_of
-
-
-def declared(*inputs: Spec, specs: tuple[Spec, ...], **attrs: Any) -> list[Spec]:
-    return list(specs)
-
-
-def declared_count(attrs: dict[str, Any]) -> int:
-    return len(attrs["specs"])
-
 
 OPS = {
     name.removeprefix("collective "): Op(

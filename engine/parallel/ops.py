@@ -12,10 +12,10 @@ from eagre.devices.specs import Spec, merged
 from eagre.engine.context import context
 from eagre.engine.dispatch import apply
 from eagre.engine.lane import Group
-from eagre.engine.op import Op
+from eagre.engine.op import Op, declared, declared_count
 from eagre.engine.ops import filling, manipulation
 from eagre.engine.parallel import layouts
-from eagre.engine.parallel.fabric import OPS, RayFabric, declared, declared_count, routed
+from eagre.engine.parallel.fabric import OPS, RayFabric, routed
 from eagre.engine.parallel.placing import group_named
 from eagre.engine.scope import current_scope, entered
 from eagre.engine.tensor import Tensor

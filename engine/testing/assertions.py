@@ -144,7 +144,9 @@ def _as_literal(written: _Array, other: _Array) -> _Array:
     """Python's floats have no precision of their own: 0.1 means the nearest number of the other side's dtype."""
     if other.dtype.name in _TOLERANCES and written.dtype.kind in ("fc" if other.dtype.kind == "c" else "f"):
         with np.errstate(over="ignore"):
-            return written.astype(other.dtype)
+            rounded = written.astype(other.dtype)
+        overflowed = np.isinf(rounded) & np.isfinite(written)  # it must not match an overflow on the other side
+        return np.where(overflowed, written, rounded.astype(written.dtype)) if overflowed.any() else rounded
     return written
 
 

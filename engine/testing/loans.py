@@ -32,6 +32,8 @@ class Lender:
         wanted = make_options(options)
         key = replace(wanted, **{name: getattr(Options, name) for name in _SETTINGS})
         if key in self._lent:
+            for name in options.keys() & _SETTINGS:
+                setattr(self._lent[key], name, options[name])
             return self._lent[key]
         context = self._idle.pop(key, None)
         if context is None or not _is_as_new(context):
