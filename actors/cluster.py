@@ -143,6 +143,7 @@ class Cluster:
             cards = [self._reservations[name].card]
         actor = DeviceActor.options(scheduling_strategy=strategy)
         self._devices[name] = actor.remote(installed_version(), pickle.dumps(options), self._scheduler, cards)
+        self.call(name, "share_cores", info.share)
         return self._devices[name]
 
     def scheduler_is_dead(self) -> bool:

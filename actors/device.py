@@ -77,7 +77,6 @@ class Device(HostingService):
         hardware = _open_hardware(options, cards)
         network, self._turn = RayNetwork(scheduler), threading.Lock()
         super().__init__(hardware, Yielding(network, self._turn), options.owner, _open_trail(options), options.loss)
-        self.share_cores(options.info.share)
         self._sweeper = threading.Thread(target=self._dismiss_the_dead, args=(network,), daemon=True)
 
     def admit(self, client: str, token: list[Any], loss: Failure | None) -> None:

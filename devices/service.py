@@ -56,6 +56,7 @@ class Service:
         self._stream(client).searches.pop(ticket, None)
 
     def share_cores(self, share: int) -> None:
+        """Only ever on the thread that runs batches: threadpoolctl ignores all but the first that sets a limit."""
         from threadpoolctl import threadpool_limits  # here, as importing it changes the environment
 
         # Ray gives an actor without CPUs a single thread.

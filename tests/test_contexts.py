@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import ray
+import threadpoolctl
 from helpers import CPU0, CPU1, assert_same, bytes_held, device_health, eventually, is_running, memory_meter
 
 import eagre as eg
@@ -129,13 +130,16 @@ def test_devices_are_listed_as_records_that_serve_as_names(ctx):
 def test_the_cpu_can_be_split_once(new_context, started):
     context = new_context()
     if started:
-        context.ensure_initialized()
+        eg.ones(1, device="CPU:0").wait()
     context.set_logical_cpu_devices(4)
     assert [device.name[-5:] for device in context.list_logical_devices("CPU")] == [f"CPU:{n}" for n in range(4)]
     with pytest.raises(RuntimeError, match="Virtual CPUs already set"):
         context.set_logical_cpu_devices(2)
     if started:
         assert eg.ones(1, device="CPU:3").wait().device.endswith("CPU:3")
+        blas_threads = eg.custom_op(lambda: max(library["num_threads"] for library in threadpoolctl.threadpool_info()))
+        with eg.device("CPU:0"):
+            assert blas_threads().item() == max(1, len(os.sched_getaffinity(0)) // 4)
 
 
 @pytest.mark.parametrize(
