@@ -15,12 +15,27 @@ _WANTED_BLOCKS = 16  # for threads to share evenly
 _LANES = 64  # blocks end at multiples of this, so a vectorised loop has its scalar tail where it would have unfused
 _PAGE = 4096
 
+# NumPy picks a loop by its operands' strides. For these ops all loops agree, since each rounds exactly.
+EXACT = frozenset(
+    """abs add bitwise_and bitwise_or bitwise_xor divide equal greater greater_equal less less_equal logical_and
+    logical_not logical_or multiply negative not_equal sqrt square subtract""".split()  # noqa: SIM905
+)
+
+
+def is_flat(operand: Any, shape: tuple[int, ...]) -> bool:
+    """Whether it is a single item, or has this shape and C order."""
+    return operand.size == 1 or (operand.shape == shape and operand.flags.c_contiguous)
+
+
+def row_multiple(shape: tuple[int, ...]) -> int:
+    """A cut along the first axis must come after a multiple of this many rows."""
+    return _LANES // math.gcd(_LANES, math.prod(shape[1:]))
+
 
 def rows_per_block(shape: tuple[int, ...], items: int = BLOCK) -> int:
     """For cutting along the first axis; 0 if the rows are too long for that."""
-    row = math.prod(shape[1:])
-    multiple = _LANES // math.gcd(_LANES, row)
-    return items // row // multiple * multiple
+    multiple = row_multiple(shape)
+    return items // math.prod(shape[1:]) // multiple * multiple
 
 
 class _Scratch(threading.local):
@@ -44,7 +59,7 @@ class Blocks:
     """Calls on numbered slots. A slot holds a block of an array, scratch space, or an operand that is not cut."""
 
     def __init__(self, shape: tuple[int, ...], itemsize: int, *, flat: bool) -> None:
-        """With `flat`, every operand is a single item, or has this shape and C order. `itemsize` is the greatest."""
+        """With `flat`, every operand `is_flat`. `itemsize` is the greatest."""
         self._flat = flat
         self._shape = (math.prod(shape),) if flat else shape
         items = max(BLOCK, min(math.prod(shape) // _WANTED_BLOCKS, _MAX_BYTES // itemsize))

@@ -20,6 +20,7 @@ from eagre.devices.liveness import last_uses
 from eagre.devices.memory import LARGE
 from eagre.devices.prepared import Prepared, PreparedSteps
 from eagre.devices.recording import Recorder
+from eagre.devices.rounds import Round, Rounds
 from eagre.devices.schedule import Schedule
 from eagre.devices.specs import Spec, spec_of
 from eagre.devices.store import Store
@@ -46,6 +47,8 @@ class Executor:
         self.joint_calls = JointCalls()
         self._prepared = PreparedSteps(hardware)
         self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
+        self._rounds = Rounds(self.store, hardware)
+        self._next_round = 0  # the position in the batch before which none begins
         self._entries: Sequence[Entry] = ()
         self._dying: dict[int, list[int]] | None = None
         self._inner: Executor | None = None  # runs the programs that this one's ops call
@@ -91,10 +94,10 @@ class Executor:
 
     def schedule(self, loaded: Loaded) -> Schedule | None:
         ops = [self._prepared[entry[STEP]] for entry in loaded.entries if not isinstance(entry, int)]
-        return Schedule.of(loaded.program, ops, self.store.memory)
+        return Schedule.of(loaded.program, ops, self.hardware)
 
     def _run_entries(self, entries: Sequence[Entry], receive: Receive) -> None:
-        self._entries = entries
+        self._entries, self._next_round = entries, 0
         memory, values, buffers = self.store.memory, self.store.values, self.store.buffers
         steps, running = self._prepared, self.trail.running
         entry: Any
@@ -120,7 +123,10 @@ class Executor:
                     pass
             if prepared.is_ordinary and self._run_ordinary(prepared, entry):
                 continue
-            if prepared.on_block and (done := self._run_in_blocks(len(entries) - length_hint(remaining) - 1)):
+            position = len(entries) - length_hint(remaining) - 1
+            if (prepared.suits_a_round and (done := self._run_round(position))) or (
+                prepared.on_block and (done := self._run_in_blocks(position))
+            ):
                 list(islice(remaining, done - 1))
             else:
                 self._run_carefully(prepared, entry, receive)
@@ -150,13 +156,20 @@ class Executor:
             return False
         return True
 
+    def _run_round(self, start: int) -> int:
+        """Runs a round of a loop by its schedule, if it has one. Returns how many entries it has done."""
+        if start < self._next_round or self.recorder is not None:  # a schedule would hide the ops from a profile
+            return 0
+        record: Any = self._entries[start]
+        round = Round(self._entries, start, self._prepared, self._last_uses())
+        self._next_round = round.end
+        return round.end - start if self._rounds.run(round, lambda: self._is_cancelled(record[OUTPUT])) else 0
+
     def _run_in_blocks(self, start: int) -> int:
         """Fuses the elementwise ops from this position on, if that pays. Returns how many entries it has done."""
-        run, workers = (
-            Run.at(self._entries, start, self._prepared, self.store, self._is_cancelled),
-            self.hardware.workers,
-        )
-        blocks = run.plan((source for id in run.ops for source in self._dying_inputs(id)), workers)
+        run = Run.at(self._entries, start, self._prepared, self.store, self._is_cancelled)
+        dying, workers = self._last_uses(), self.hardware.workers
+        blocks = run.plan((source for id in run.ops for source in dying.get(id, ())), workers)
         if blocks is None:
             return 0
         try:
@@ -173,7 +186,7 @@ class Executor:
     def _run_carefully(self, prepared: Prepared, record: Record, receive: Receive) -> None:
         step, first = prepared.step, record[OUTPUT]
         sources = prepared.input_ids(record)
-        dying = self._dying_inputs(first) if prepared.nbytes >= LARGE else ()
+        dying = self._last_uses().get(first, ()) if prepared.nbytes >= LARGE else ()
         operands = list(record[OPERANDS:])
         for position in prepared.positions:
             operands[position - OPERANDS] = self.store.values.get(record[position], self._loss)
@@ -293,10 +306,10 @@ class Executor:
         self.store.memory.require(prepared.nbytes)
         return self.store.memory.allocate(spec)
 
-    def _dying_inputs(self, id: int) -> Sequence[int]:
+    def _last_uses(self) -> dict[int, list[int]]:
         if self._dying is None:  # only batches with a large op pay for the scan
             self._dying = last_uses(self._entries, self._prepared)
-        return self._dying.get(id, ())
+        return self._dying
 
     def _fail(self, step: Step, id: int, operands: list[Any], diagnosis: Diagnosis) -> Failure:
         error_type, message, cause_type, stack = diagnosis

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.blocks import Blocks, rows_per_block
+from eagre.devices.blocks import EXACT, Blocks, is_flat, rows_per_block
 from eagre.devices.instructions import OPERANDS, OUTPUT, STEP, Entry, Record, Role
 from eagre.devices.prepared import Prepared, PreparedSteps
 from eagre.devices.store import Store
@@ -17,13 +17,6 @@ from eagre.devices.workers import Workers
 
 MAX_OPS = 32  # a cancellation is noticed only between runs
 MIN_BYTES = 8 << 20  # of all results; less stays in the cache, and is done before another thread is of use
-_CACHED_BYTES = 4 << 20  # of one array
-
-# NumPy picks a loop by its operands' strides. For these ops all loops agree, since each rounds exactly.
-_EXACT = frozenset(
-    """abs add bitwise_and bitwise_or bitwise_xor divide equal greater greater_equal less less_equal logical_and
-    logical_not logical_or multiply negative not_equal sqrt square subtract""".split()  # noqa: SIM905
-)
 _VIEWS = frozenset({"expand_dims", "getitem", "permute_dims"})  # with one input they cost next to nothing
 
 
@@ -74,8 +67,8 @@ class Run:
                 value = self._views[id][0] if id in self._views else self._store.values.get(id)
                 if type(value) is not np.ndarray or self._store.is_on_host(id):
                     return False
-                flat &= value.size == 1 or (value.shape == self._shape and value.flags.c_contiguous)
-        if not (flat or (step.op in _EXACT and rows_per_block(self._shape))):
+                flat &= is_flat(value, self._shape)
+        if not (flat or (step.op in EXACT and rows_per_block(self._shape))):
             return False
         self._flat &= flat
         self.ops[record[OUTPUT]] = prepared, record
@@ -114,16 +107,9 @@ class Run:
         return blocks
 
     def compute(self, blocks: Blocks, workers: Workers) -> None:
-        if self._is_worth_threads():
-            workers.share(blocks.work, blocks.starts)
-        else:
-            blocks.work(blocks.starts)
+        workers.share(blocks.work, blocks.starts)
         for id, output in self.outputs.items():
             self._store.put(id, output, [self._donors[id]] if id in self._donors else ())
-
-    def _is_worth_threads(self) -> bool:
-        """Plain arithmetic on arrays in this core's cache is done before another core could pull them over."""
-        return any(op.nbytes >= _CACHED_BYTES or op.step.op not in _EXACT for op, _ in self.ops.values())
 
     def free_the_dead(self) -> None:
         for id in self._dead:

@@ -10,6 +10,7 @@ from eagre.devices.errors import ResourceExhaustedError
 from eagre.devices.specs import Spec
 
 LARGE = 64 * 1024  # below this, malloc is as quick as a pool
+CACHED = 4 << 20  # up to this size, the few arrays of a loop stay in the cache
 _POOL_BUFFERS = 64
 _POOL_SIZES = 4096
 _POOL_SHARE = 8  # the pool keeps at most this fraction of the limit

@@ -16,7 +16,7 @@ from eagre.devices.fused import fused_kernel
 from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import OPERANDS, RECEIVE, Record, Role, Step
 from eagre.devices.kernels.elementwise import UFUNCS
-from eagre.devices.memory import LARGE
+from eagre.devices.memory import CACHED, LARGE
 from eagre.devices.programs import FUSED
 
 Quick = Callable[[dict[int, Any], Record], Any]
@@ -50,6 +50,7 @@ class Prepared:
         self.is_plain = not hardware.has_own_memory and self._is_plain()
         self.is_ordinary = self.is_plain and self.nbytes < LARGE
         self.on_block = self._bind_on_block()
+        self.suits_a_round = self.is_plain and self._is_brief()
 
     def input_ids(self, record: Record) -> list[int]:
         return [record[position] for position in self.positions]
@@ -71,6 +72,12 @@ class Prepared:
             and not (step.refusal or step.late or step.custom or kernel.handles_failures or kernel.runs_programs)
             and step.op not in (RECEIVE, "constant")
         )
+
+    def _is_brief(self) -> bool:
+        """Whether its arrays stay in the cache. `setitem` is left to the executor, which can spare it the copy."""
+        specs = (*(self.step.inputs[position - OPERANDS] for position in self.positions), *self.step.outputs)
+        in_place = self.takes_buffer and self.step.op == "setitem"
+        return not in_place and all(spec.complete and spec.nbytes <= CACHED for spec in specs)
 
     def _bind_quick(self) -> Quick | None:
         """A small ufunc of known spec needs no more than a call: its result is fresh and its size known."""

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagre.devices.buffers import Assignment, assign_buffers
+from eagre.devices.buffers import assign_buffers
+from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import Role
-from eagre.devices.memory import LARGE, Memory, root_of
+from eagre.devices.memory import CACHED, LARGE, root_of
 from eagre.devices.prepared import Prepared
-from eagre.devices.programs import FUSED, Program
+from eagre.devices.programs import FUSED, Instruction, Program
 from eagre.devices.specs import Spec
+from eagre.devices.sweeps import Sweep
 
 _MAX_BYTES = 64 << 20  # a call holds all its buffers throughout; with more, the executor's own cost does not show
 
@@ -36,51 +38,74 @@ class _Line(NamedTuple):
 class Schedule:
     """Slots hold the program's values, by id, then its immediates and its buffers."""
 
-    def __init__(self, program: Program, ops: Sequence[Prepared], memory: Memory) -> None:
-        self._program, self._memory = program, memory
-        assignment, last_uses = assign_buffers(program), program.last_uses()
-        self._slots: list[Any] = [None] * (max(assignment.holders, default=-1) + 1)
+    def __init__(self, program: Program, ops: Sequence[Prepared], hardware: Hardware) -> None:
+        self._program, self._memory, self._workers = program, hardware.memory, hardware.workers
+        self._assignment, last_uses = assign_buffers(program), program.last_uses()
+        self._slots: list[Any] = [None] * (max(self._assignment.holders, default=-1) + 1)
+        self._immediates: list[int] = []  # their slots
         self._buffers: dict[int, dict[Spec, int]] = {}  # for each allocation, the slot of each spec that it takes
-        self._lines = []
+        self._lines: list[_Line] = []
         self._is_apt = True
-        for (step, id, operands), op in zip(program.instructions, ops, strict=True):
-            slots = [x if role is Role.VALUE else self._hold(x) for role, x in zip(step.roles, operands, strict=True)]
-            (spec,) = step.outputs
-            call: Callable[..., Any]
-            if op.takes_buffer:
-                guises = self._buffers.setdefault(assignment.holders[id], {})
-                if spec not in guises:
-                    guises[spec] = self._hold(None)
-                call, slots = partial(_into, op.call), [guises[spec], *slots]
-            elif op.quick:
-                call = op.call if spec.shape else partial(_scalar, op.call)
-            else:
-                call = partial(_as_assigned, op.call, spec, id in assignment.views)
-            self._lines.append(_Line(call, _picker(slots), id, last_uses.get(id, ()), not op.quick))
-        self._returned = {assignment.holders[id] for id in program.outputs}
-        self.nbytes = self._peak(assignment, last_uses)
+        for instruction, op in zip(program.instructions, ops, strict=True):
+            self._add(instruction, op, last_uses.get(instruction.output, ()))
+        self._returned = {self._assignment.holders[id] for id in program.outputs}
+        self.nbytes = self._peak(last_uses)
 
     @classmethod
-    def of(cls, program: Program, ops: Sequence[Prepared], memory: Memory) -> "Schedule | None":
-        """Nothing if an op needs the executor: it is not plain, or is large enough to be worked through in blocks."""
-        if all(op.is_plain and not op.on_block and (op.step.op != FUSED or op.nbytes < LARGE) for op in ops):
-            schedule = cls(program, ops, memory)
+    def of(cls, program: Program, ops: Sequence[Prepared], hardware: Hardware) -> "Schedule | None":
+        """Nothing if an op needs the executor: it is not plain, or so large that it should write over its input."""
+        if all(op.is_plain and op.nbytes <= _most_bytes(op) for op in ops):
+            schedule = cls(program, ops, hardware)
             return schedule if schedule.nbytes <= _MAX_BYTES else None
         return None
 
-    def run(self, inputs: Sequence[Any], is_cancelled: Callable[[], bool]) -> list[Any] | None:
-        """The program's outputs, or nothing if the executor must run it: to say why it stopped, or how it failed."""
+    def _add(self, instruction: Instruction, op: Prepared, dead: Sequence[int]) -> None:
+        (step, id, operands), lines = instruction, self._lines
+        slots = [x if role is Role.VALUE else self._immediate(x) for role, x in zip(step.roles, operands, strict=True)]
+        (spec,), is_view = step.outputs, id in self._assignment.views
+        sweep = lines[-1].call if lines and isinstance(lines[-1].call, Sweep) else None
+        if op.takes_buffer and op.on_block:
+            if sweep is None or not sweep.admits(instruction):
+                sweep = Sweep(spec.shape, self._assignment, self._workers)
+                lines.append(_Line(sweep, lambda slots: (slots,), self._hold(None), sweep.dead, True))
+            sweep.add(instruction, op, slots, self._buffer(id, spec))
+            sweep.dead += dead
+        elif op.takes_buffer:
+            lines.append(_Line(partial(_into, op.call), _picker([self._buffer(id, spec), *slots]), id, dead, True))
+        else:
+            if op.quick:
+                call = op.call if spec.shape else partial(_scalar, op.call)
+            else:
+                call = partial(_as_assigned, op.call, spec, is_view)
+            line = _Line(call, _picker(slots), id, dead, not op.quick)
+            # A stencil slices its operands between its ops. Done ahead, that does not end the sweep.
+            if sweep is not None and (is_view or op.quick) and sweep.results.keys().isdisjoint(slots):
+                lines.insert(-1, line._replace(dead=()))
+                sweep.dead += dead
+            else:
+                lines.append(line)
+
+    def run(
+        self, inputs: Sequence[Any], is_cancelled: Callable[[], bool], immediates: Sequence[Any] = ()
+    ) -> list[Any] | None:
+        """The program's outputs, or nothing if the executor must run it: to say why it stopped, or how it failed.
+
+        `immediates`, if given, take the place of the program's own.
+        """
+        slots = self._slots.copy()
+        slots[: len(inputs)] = inputs
+        for slot, immediate in zip(self._immediates, immediates, strict=False):
+            slots[slot] = immediate
         try:
-            return self._run(inputs, is_cancelled) if self._is_apt else None
+            return self._run(slots, is_cancelled) if self._is_apt else None
         except _Unforeseen:
             self._is_apt = False
         except Exception:
             pass
         return None
 
-    def _run(self, inputs: Sequence[Any], is_cancelled: Callable[[], bool]) -> list[Any] | None:
-        memory, slots, taken = self._memory, self._slots.copy(), []
-        slots[: len(inputs)] = inputs
+    def _run(self, slots: list[Any], is_cancelled: Callable[[], bool]) -> list[Any] | None:
+        memory, taken = self._memory, []
         memory.charge(self.nbytes)
         try:
             for allocation, guises in self._buffers.items():
@@ -106,9 +131,19 @@ class Schedule:
         self._slots.append(operand)
         return len(self._slots) - 1
 
-    def _peak(self, assignment: Assignment, last_uses: dict[int, list[int]]) -> int:
+    def _immediate(self, operand: Any) -> int:
+        self._immediates.append(self._hold(operand))
+        return self._immediates[-1]
+
+    def _buffer(self, id: int, spec: Spec) -> int:
+        guises = self._buffers.setdefault(self._assignment.holders[id], {})
+        if spec not in guises:
+            guises[spec] = self._hold(None)
+        return guises[spec]
+
+    def _peak(self, last_uses: dict[int, list[int]]) -> int:
         """The most bytes that a call holds: its buffers, and what the other kernels allocate while that is needed."""
-        sizes, holders, _ = assignment
+        sizes, holders, _ = self._assignment
         permanent = {*range(len(self._program.inputs)), *self._buffers}
         owners = [int(allocation in permanent) for allocation in range(len(sizes))]
         peak = current = sum(sizes[allocation] for allocation in self._buffers)
@@ -120,6 +155,11 @@ class Schedule:
                 owners[holders[dead]] -= 1
                 current -= 0 if owners[holders[dead]] else sizes[holders[dead]]
         return peak
+
+
+def _most_bytes(op: Prepared) -> int:
+    """A large compiled kernel takes its own buffers from the pool."""
+    return LARGE - 1 if op.step.op == FUSED else CACHED if op.on_block else _MAX_BYTES
 
 
 def _picker(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:

@@ -22,7 +22,7 @@ def test_a_large_where_picks_the_same_bits_as_numpy(dtype):
 
 def test_the_pool_does_not_hoard_what_kernels_allocate_for_themselves():
     x = np.ones((200, 200))
-    device, program = Device().put(x), trace(lambda xp, x: xp.concat(x, x, axis=0), x)
+    device, program = Device().put(x), trace(lambda xp, x: xp.tile(x, repetitions=(2, 1)), x)
     for _ in range(5):
         device.call(program, keep=False)
     assert device.memory.stats()["cached"] == 0

@@ -95,9 +95,9 @@ def repeat(xp: Module, x: Array, repeats: Array, *, axis: int | None, times: int
     return xp.repeat(x, repeats.astype("int64") if times is None else times, axis)
 
 
-@kernel()
-def concat(xp: Module, *arrays: Array, axis: int | None) -> Array:
-    return xp.concatenate(arrays, axis=axis)
+@kernel(writes_out=True)
+def concat(xp: Module, *arrays: Array, axis: int | None, out: Array = None) -> Array:
+    return xp.concatenate(arrays, axis=axis, out=out)
 
 
 @kernel()
