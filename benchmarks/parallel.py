@@ -108,14 +108,12 @@ def parallel_scaling() -> Iterator[Result]:
         yield Result("matmuls on 2 components, per matmul", two / 20, "on 1 component", one / 10, round(1 / 1.8, 3))
 
 
-def _callers_seconds(work: Callable[[], eg.Tensor], per: int) -> float:
+def _callers_seconds(
+    work: Callable[[eg.Tensor], eg.Tensor], ones: list[eg.Tensor], per: int, rounds: int
+) -> list[float]:
     """Processor time of all this process's threads, which leaves out the devices that share its cores."""
-    samples = []
-    for _ in range(9):
-        start = time.process_time()
-        work().wait()
-        samples.append((time.process_time() - start) / per)
-    return float(np.median(samples[2:]))
+    contenders = [lambda one=one: work(one).wait() for one in ones]
+    return medians(*contenders, rounds=rounds, per=per, clock=time.process_time)
 
 
 def _repeated(f: Callable[[eg.Tensor], eg.Tensor], x: eg.Tensor, count: int) -> eg.Tensor:
@@ -136,7 +134,7 @@ def parallel_costs() -> Iterator[Result]:
         two = eg.ParallelDevice(eight.components[:2])
         ones = [pd.pack([np.ones(16, np.float32)] * len(pd)) * 1 for pd in (eight, two)]
         assert [x.item() for x in eg.get(eight.unpack(_chain(ones[0], 9)[0]))] == [10] * 8
-        many, few = (_callers_seconds(partial(_chain, one, 20_000), 20_000) for one in ones)
+        many, few = _callers_seconds(partial(_chain, count=20_000), ones, per=20_000, rounds=21)
         yield Result("the caller's cost per op, on 8 components", many, "on 2", few, 1.5)
 
         def ring(x: eg.Tensor) -> eg.Tensor:
@@ -145,7 +143,7 @@ def parallel_costs() -> Iterator[Result]:
 
         collectives = {f.__name__: f for f in (all_reduce, all_gather, reduce_scatter, broadcast)} | {"permute": ring}
         for name, collective in collectives.items():
-            many, few = (_callers_seconds(partial(_repeated, collective, one, 10), 10) for one in ones)
+            many, few = _callers_seconds(partial(_repeated, collective, count=10), ones, per=10, rounds=7)
             yield Result(f"the caller's cost per {name}, on 8", many, "on 2", few, None)
             if collective is all_reduce:  # 3 rounds of 8 calls, and 1 of 2
                 yield Result("the same, for each of its Ray calls", many / 24, "on 2", few / 2, None)

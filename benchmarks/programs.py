@@ -73,8 +73,9 @@ def tracing() -> Iterator[Result]:
     def first_call(count: int) -> None:
         assert eg.function(partial(chain, count))(x).numpy()[0] == count // 2
 
-    long, short = medians(partial(first_call, 20_000), partial(first_call, 2000), rounds=3)
-    yield Result("first call of a 20,000-op function", long, "a 2,000-op one", short, 12)
+    # Ten short ones together, so that they too meet their share of full garbage collections.
+    long, short = medians(partial(first_call, 20_000), lambda: [first_call(2000) for _ in range(10)], rounds=3)
+    yield Result("first call of a 20,000-op function", long, "a 2,000-op one", short / 10, 12)
 
 
 def conjugate_gradients() -> Iterator[Result]:

@@ -26,14 +26,19 @@ class Result(NamedTuple):
         return f"{amount * 1e3:.3g} ms" if amount >= 1e-3 else f"{amount * 1e6:.3g} us"
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     result = work()  # noqa: F841  (freeing it is not part of the work)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def medians(
-    *contenders: Callable[[], object], rounds: int, per: int = 1, rest: float = 0.0, middle: Any = statistics.median
+    *contenders: Callable[[], object],
+    rounds: int,
+    per: int = 1,
+    rest: float = 0.0,
+    middle: Any = statistics.median,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> list[float]:
     """Each contender's median time, after two rounds of warming up.
 
@@ -43,5 +48,5 @@ def medians(
     for _ in range(rounds + 2):
         for contender, samples in zip(contenders, times, strict=True):
             time.sleep(rest)
-            samples.append(seconds(contender) / per)
+            samples.append(seconds(contender, clock) / per)
     return [middle(samples[2:]) for samples in times]
