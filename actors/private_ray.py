@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,6 +34,7 @@ _QUIET_CONSTANTS = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
 }
 _START_SECONDS = 180
+_REGISTER_SECONDS = 5  # after which Ray does its own waiting
 
 _lock = threading.Lock()
 _jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -147,7 +149,7 @@ def quiet_start() -> Iterator[None]:
 
     That server asks the cloud metadata addresses who it is, whatever the dashboard and usage settings.
     """
-    from ray._private import node, ray_constants, utils
+    from ray._private import node, ray_constants, services, utils
 
     _ensure_token()
     with ExitStack() as stack:
@@ -158,7 +160,18 @@ def quiet_start() -> Iterator[None]:
         stack.enter_context(_replaced(node.Node, "start_monitor", lambda *args, **kwargs: None))  # autoscaler
         # Without a dashboard, the node's agent need not serve one, nor this process load its libraries.
         stack.enter_context(_replaced(utils, "get_dashboard_dependency_error", ImportError))
+        stack.enter_context(_replaced(services, "get_node", functools.partial(_once_registered, services.get_node)))
         yield
+
+
+def _once_registered(get_node: Callable[[str, str], Any], address: str, node_id: str) -> Any:
+    """Ray looks for a starting node only once a second, which adds half a second to a start on average."""
+    from ray._raylet import GcsClient
+
+    client, deadline = GcsClient(address=address), time.monotonic() + _REGISTER_SECONDS
+    while time.monotonic() < deadline and node_id not in (id.hex() for id in client.get_all_node_info()):
+        time.sleep(0.02)
+    return get_node(address, node_id)
 
 
 def _ensure_token() -> None:
