@@ -20,6 +20,7 @@ from ray.core.generated import gcs_pb2
 from eagre.actors import private_ray
 from eagre.actors.device import DeviceActor, cause_of, installed_version
 from eagre.actors.gpu_reservation import Reservation, reserve
+from eagre.actors.lending import lend
 from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, devices_of
 from eagre.actors.scheduler import SchedulerActor
 from eagre.actors.scheduler_state import Event, SchedulerState
@@ -162,9 +163,9 @@ class Cluster:
         return Reply(self, getattr(self._devices[device], method).remote(*args))
 
     def run(self, device: str, payload: bytes, sources: dict[int, Any]) -> Reply:
-        """Sends a batch. A lone `bytes` argument passes Ray's serializer untouched."""
+        """Sends a batch, as `bytes`, which pass Ray's serializer untouched. Hold `sources` until it has finished."""
         # `run.remote()` ends in this call, after wrappers that add a twentieth to a small op's round trip.
-        arguments = [payload, sources] if sources else [payload]
+        arguments = [payload, lend(sources)] if sources else [payload]
         call = self._devices[device]._actor_method_call
         return Reply(self, call("run", arguments, num_returns=1, max_task_retries=0, enable_task_events=False))
 

@@ -13,6 +13,7 @@ import ray
 from ray._private.worker import global_worker
 
 from eagre.actors.guest_book import GuestLeft
+from eagre.actors.lending import borrow
 from eagre.actors.nodes import NEEDS_CUPY, NO_START, DeviceOptions
 from eagre.actors.scheduler_state import OpsFailed
 from eagre.actors.turns import Yielding, in_turn
@@ -78,6 +79,9 @@ class Device(HostingService):
         network, self._turn = RayNetwork(scheduler), threading.Lock()
         super().__init__(hardware, Yielding(network, self._turn), options.owner, _open_trail(options), options.loss)
         self._sweeper = threading.Thread(target=self._dismiss_the_dead, args=(network,), daemon=True)
+
+    def run(self, payload: bytes, sources: Any = None) -> Any:
+        return super().run(payload, borrow(sources))
 
     def admit(self, client: str, token: list[Any], loss: Failure | None) -> None:
         super().admit(client, token, loss)

@@ -65,7 +65,7 @@ class Express:
             *[(sender.live.pop, id, None) for id in freed],
             (lane.entries.clear,),
             (setattr, lane, "sent", call.number),
-            (lane.flight.calls.append, (call, 0, 0)),
+            (lane.flight.calls.append, (call, 0, 0, None)),
             (setattr, self, "pending", None),
         ]
         if has_entries:

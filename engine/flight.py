@@ -37,11 +37,12 @@ class Flight:
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch
         self.finished = 0  # batches run in order, so one mark tells all
-        self.calls: deque[tuple[Call, int, int]] = deque()
+        self.calls: deque[tuple[Call, int, int, object]] = deque()
         self._entries = self._bytes = 0
 
-    def add(self, call: Call, entries: int, nbytes: int) -> Call:
-        self.calls.append((call, entries, nbytes))
+    def add(self, call: Call, entries: int, nbytes: int, sources: object = None) -> Call:
+        """`sources` are the references that the device borrows, which must outlive the call."""
+        self.calls.append((call, entries, nbytes, sources))
         self._entries += entries
         self._bytes += nbytes
         return call
@@ -53,7 +54,7 @@ class Flight:
         """
         unseen = None
         while self.calls:
-            call, entries, nbytes = self.calls[0]
+            call, entries, nbytes, _ = self.calls[0]
             if call.number > self.finished:
                 if not (ask and call.reply.done()):
                     break

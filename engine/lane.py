@@ -122,7 +122,7 @@ class Lane:
         """Why a value is gone, if it died with an earlier epoch."""
         return self.loss if self.loss is not None and id < self.loss.id else None
 
-    def launch(self, reply: "Reply", payload_bytes: int, *, awaited: bool) -> Call:
+    def launch(self, reply: "Reply", payload_bytes: int, sources: dict[int, Source], *, awaited: bool) -> Call:
         """Notes that the next batch has gone."""
         self.sent += 1
         count, nbytes = len(self.entries) + self.bundled, payload_bytes
@@ -130,7 +130,7 @@ class Lane:
             nbytes += shipment.nbytes
         self.entries.clear()
         self.imports, self.bundled = {}, 0
-        return self.flight.add(Call(self, self.flight, self.sent, reply, awaited), count, nbytes)
+        return self.flight.add(Call(self, self.flight, self.sent, reply, awaited), count, nbytes, sources)
 
     def queued(self) -> int:
         self.flight.retire(ask=True)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from eagre.actors.cluster import Cluster
 
 BATCH_ENTRIES = 3072  # ops and frees
-_MAX_STRETCH = 4  # of that, when they go to many devices
+_MAX_STRETCH = 2  # of that, when they go to many devices; a longer batch would pass through the object store
 _ALERT_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
 _IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
 _ALERT_TICKS = 4  # few, as each takes a core from a running kernel for a moment
@@ -141,10 +141,11 @@ class Sender:
         lane.catch_up()
         batch = Batch(self.client, lane.sent + 1, lane.entries, request, *self._changed_kernels(lane))
         payload = batch.encode(bundled=lane.is_grouped)
-        reply = self.cluster.run(lane.device, payload, lane.imports and sources_of(lane.imports))
+        sources = sources_of(lane.imports)
+        reply = self.cluster.run(lane.device, payload, sources)
         if lane.entries or export or batch.definitions or batch.forgotten:
             self.history.add(Segment(lane, batch.number, next(self.ids), payload, lane.imports, export))
-        return lane.launch(reply, len(payload), awaited=request is not None)
+        return lane.launch(reply, len(payload), sources, awaited=request is not None)
 
     def export(self, lane: Lane, id: int, direction: str, nbytes: int) -> Shipment:
         """Has a device give out a value, for `Lane.receive`. Both must happen in one job, so that no cut parts them."""
