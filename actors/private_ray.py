@@ -166,7 +166,7 @@ def quiet_start() -> Iterator[None]:
 
 def _once_registered(get_node: Callable[[str, str], Any], address: str, node_id: str) -> Any:
     """Ray looks for a starting node only once a second, which adds half a second to a start on average."""
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     client, deadline = GcsClient(address=address), time.monotonic() + _REGISTER_SECONDS
     while time.monotonic() < deadline and node_id not in (id.hex() for id in client.get_all_node_info()):
