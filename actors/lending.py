@@ -16,16 +16,16 @@ _worker: Any = global_worker
 
 
 def lend(sources: dict[int, Source]) -> bytes | dict[int, Source]:
-    if any(ref.tensor_transport() for ref, _ in sources.values()):  # only Ray can pass on what such a one needs
+    if not all(source.is_ours for source in sources.values()):  # a user's object may hold references itself
         return sources
     describe = _worker.core_worker.serialize_object_ref  # with the value itself, if that is small and ready
-    return pickle.dumps([(id, ref.binary(), *describe(ref)[1:], renewable) for id, (ref, renewable) in sources.items()])
+    return pickle.dumps([(id, s.ref.binary(), *describe(s.ref)[1:], s.renewable) for id, s in sources.items()])
 
 
 def borrow(lent: bytes | dict[int, Source] | None) -> dict[int, Source] | None:
     if not isinstance(lent, bytes):
         return lent
     return {
-        id: Source(_object_ref_deserializer(binary, "", owner, status, None), renewable)
+        id: Source(_object_ref_deserializer(binary, "", owner, status, None), renewable, is_ours=True)
         for id, binary, owner, status, renewable in pickle.loads(lent)
     }

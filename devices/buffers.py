@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from eagre.devices.kernels.registry import KERNELS
-from eagre.devices.memory import LARGE
+from eagre.devices.memory import LARGE, is_sliver
 from eagre.devices.programs import Instruction, Program
 from eagre.devices.specs import Spec
 
-_SELDOM_VIEWS = ("diff", "einsum", "pad")
+_SELDOM_VIEWS = ("diff", "einsum", "fftn", "fftshift", "ifftn", "matrix_power", "pad")
 
 
 class Assignment(NamedTuple):
@@ -35,7 +35,7 @@ def assign_buffers(program: Program) -> Assignment:
                 donors = [x for x in inputs[: kernel.overwrites if kernel else 0] if x in dying]
                 spare = [holders[x] for x in donors if owners[holders[x]] == 1 and written.get(x) == spec]
                 spare = spare or freed.get(nbytes, [])
-            if kernel and kernel.may_view and _views(instruction) and 2 * nbytes >= sizes[holders[inputs[0]]]:
+            if kernel and kernel.may_view and _views(instruction) and not is_sliver(nbytes, sizes[holders[inputs[0]]]):
                 holders[id] = holders[inputs[0]]
                 views.add(id)
             elif spare:

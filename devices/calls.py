@@ -108,7 +108,7 @@ class Runner:
         loaded.runs += 1
         if loaded.runs == 1:
             loaded.schedule = self._executor.schedule(loaded)
-        if loaded.schedule and (outputs := loaded.schedule.run(inputs, self.is_cancelled)) is not None:
+        if loaded.schedule and (outputs := loaded.schedule.run(inputs, lambda _: not self.is_cancelled())) is not None:
             return outputs
         if loaded.runs == 2:  # preparing one pays only for a program that runs again
             loaded.shortcut = self._executor.hardware.shortcut(loaded.program, partial(self._run, loaded), inputs)

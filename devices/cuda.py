@@ -50,7 +50,9 @@ class CudaGpu(Hardware):
         self.kernels = KernelSet(cupy, gpu.kernels())
         self.memory = CudaMemory(memory_limit)
         self._capturing = False
-        cupyx.seterr(linalg="raise")  # for this thread, which runs the batches; only linear algebra waits for it
+
+    def prepare_thread(self) -> None:
+        cupyx.seterr(linalg="raise")  # or a singular matrix gives NaN in silence; only linear algebra waits for it
 
     def shortcut(self, program: Program, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
         if not is_capturable(program):

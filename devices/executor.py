@@ -82,6 +82,7 @@ class Executor:
 
     @np.errstate(all="ignore")
     def run(self, entries: Sequence[Entry], receive: Receive) -> None:
+        self.hardware.prepare_thread()
         self._dying = None
         self._run_entries(entries, receive)
 
@@ -160,10 +161,13 @@ class Executor:
         """Runs a round of a loop by its schedule, if it has one. Returns how many entries it has done."""
         if start < self._next_round or self.recorder is not None:  # a schedule would hide the ops from a profile
             return 0
-        record: Any = self._entries[start]
         round = Round(self._entries, start, self._prepared, self._last_uses())
         self._next_round = round.end
-        return round.end - start if self._rounds.run(round, lambda: self._is_cancelled(record[OUTPUT])) else 0
+        return round.end - start if self._rounds.run(round, self._may_start) else 0
+
+    def _may_start(self, id: int) -> bool:
+        self.trail.running[0] = id
+        return not self._is_cancelled(id)
 
     def _run_in_blocks(self, start: int) -> int:
         """Fuses the elementwise ops from this position on, if that pays. Returns how many entries it has done."""

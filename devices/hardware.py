@@ -34,6 +34,9 @@ class Hardware:
         self.workers = Workers()
         keep_freed_pages()
 
+    def prepare_thread(self) -> None:
+        """Makes the settings that each thread has for itself. No batch runs on the thread that made this object."""
+
     def shortcut(self, program: Program, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
         """A quicker function that does what `run` does with a program's inputs, if the hardware has one."""
         return None

@@ -14,6 +14,7 @@ _RENEWAL_SECONDS = 120  # far longer than Ray takes to declare a node dead
 class Source(NamedTuple):
     ref: Any
     renewable: bool  # if it is lost, its device will be rebuilt, and the client will name another
+    is_ours: bool = False  # an export or upload of the client's, and not a user's object
 
 
 class Renewal(NamedTuple):

@@ -48,6 +48,11 @@ def root_of(array: Any) -> Any:
     return array
 
 
+def is_sliver(view_bytes: int, buffer_bytes: int) -> bool:
+    """Whether a view is copied, so that it does not keep its whole buffer alive."""
+    return 2 * view_bytes < buffer_bytes
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,6 @@ class Prepared:
         self.is_plain = not hardware.has_own_memory and self._is_plain()
         self.is_ordinary = self.is_plain and self.nbytes < LARGE
         self.on_block = self._bind_on_block()
-        self.suits_a_round = self.is_plain and self._is_brief()
 
     def input_ids(self, record: Record) -> list[int]:
         return [record[position] for position in self.positions]
@@ -73,11 +72,12 @@ class Prepared:
             and step.op not in (RECEIVE, "constant")
         )
 
-    def _is_brief(self) -> bool:
-        """Whether its arrays stay in the cache. `setitem` is left to the executor, which can spare it the copy."""
+    @cached_property
+    def suits_a_round(self) -> bool:
+        """Whether it is plain and its arrays stay in the cache. Only the executor can spare `setitem` its copy."""
         specs = (*(self.step.inputs[position - OPERANDS] for position in self.positions), *self.step.outputs)
         in_place = self.takes_buffer and self.step.op == "setitem"
-        return not in_place and all(spec.complete and spec.nbytes <= CACHED for spec in specs)
+        return self.is_plain and not in_place and all(spec.complete and spec.nbytes <= CACHED for spec in specs)
 
     def _bind_quick(self) -> Quick | None:
         """A small ufunc of known spec needs no more than a call: its result is fresh and its size known."""

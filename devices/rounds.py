@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eagre.devices.errors import ResourceExhaustedError
 from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import OPERANDS, OUTPUT, STEP, Entry, Role
 from eagre.devices.memory import LARGE
@@ -30,6 +31,7 @@ class Round:
         self, entries: Sequence[Entry], start: int, steps: PreparedSteps, dying: Mapping[int, Sequence[int]]
     ) -> None:
         self.ops: list[Prepared] = []
+        self.ids: list[int] = []  # of their outputs
         self.wiring: list[int] = []  # for each operand that is a value: an earlier op's number, or ~ an input's
         self.immediates: list[Any] = []
         self.inputs: list[int] = []
@@ -57,6 +59,7 @@ class Round:
                 wiring.append(numbers[operand])
             numbers[entry[OUTPUT]] = len(ops)
             ops.append(op)
+            self.ids.append(entry[OUTPUT])
             dead.update(dying.get(entry[OUTPUT], ()))
             self.large_ops += op.nbytes >= LARGE
         self.outputs = {id: number for id, number in numbers.items() if number >= 0 and id not in dead}
@@ -90,23 +93,32 @@ class Rounds:
         self._seen: set[_Shape] = set()
         self._schedules: dict[_Shape, Schedule | None] = {}
 
-    def run(self, round: Round, is_cancelled: Callable[[], bool]) -> bool:
-        """Runs a round that it has seen before, if nothing unusual happens. Otherwise it changes no value."""
+    def run(self, round: Round, may_start: Callable[[int], bool]) -> bool:
+        """Runs a round that it has seen before, if nothing unusual happens. Otherwise it leaves its ops to be run."""
         store = self._store
         inputs = [store.values.get(id) for id in round.inputs]
         if round.large_ops < _MIN_LARGE_OPS or any(type(value) is not np.ndarray for value in inputs):
             return False
         for id in round.dead.difference(round.inputs):
             store.free(id)
-        schedule = self._schedule(round, inputs)
-        if schedule is None or (results := schedule.run(inputs, is_cancelled, round.immediates)) is None:
+        schedule, ids = self._schedule(round, inputs), [*round.inputs, *round.ids]  # by the program's own
+        results = schedule.run(inputs, lambda id: may_start(ids[id]), round.immediates) if schedule else None
+        if results is None or not self._keep(round, results):
             return False
-        sources = list(round.inputs)
-        for id, result in zip(round.outputs, results, strict=True):
-            store.put(id, result, sources)
-            sources.append(id)
         for id in round.dead.intersection(round.inputs):
             store.free(id)
+        return True
+
+    def _keep(self, round: Round, results: Sequence[Any]) -> bool:
+        sources = list(round.inputs)
+        try:
+            for id, result in zip(round.outputs, results, strict=True):
+                self._store.put(id, result, sources)
+                sources.append(id)
+        except ResourceExhaustedError:  # a kernel returned part of a larger buffer
+            for id in round.outputs:
+                self._store.free(id)
+            return False
         return True
 
     def _schedule(self, round: Round, inputs: Sequence[Any]) -> Schedule | None:

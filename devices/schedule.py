@@ -14,7 +14,7 @@ import numpy as np
 from eagre.devices.buffers import assign_buffers
 from eagre.devices.hardware import Hardware
 from eagre.devices.instructions import Role
-from eagre.devices.memory import CACHED, LARGE, root_of
+from eagre.devices.memory import CACHED, LARGE, is_sliver, root_of
 from eagre.devices.prepared import Prepared
 from eagre.devices.programs import FUSED, Instruction, Program
 from eagre.devices.specs import Spec
@@ -67,7 +67,7 @@ class Schedule:
         if op.takes_buffer and op.on_block:
             if sweep is None or not sweep.admits(instruction):
                 sweep = Sweep(spec.shape, self._assignment, self._workers)
-                lines.append(_Line(sweep, lambda slots: (slots,), self._hold(None), sweep.dead, True))
+                lines.append(_Line(sweep, lambda slots: (slots,), id, sweep.dead, True))
             sweep.add(instruction, op, slots, self._buffer(id, spec))
             sweep.dead += dead
         elif op.takes_buffer:
@@ -86,25 +86,25 @@ class Schedule:
                 lines.append(line)
 
     def run(
-        self, inputs: Sequence[Any], is_cancelled: Callable[[], bool], immediates: Sequence[Any] = ()
+        self, inputs: Sequence[Any], may_start: Callable[[int], bool], immediates: Sequence[Any] = ()
     ) -> list[Any] | None:
         """The program's outputs, or nothing if the executor must run it: to say why it stopped, or how it failed.
 
-        `immediates`, if given, take the place of the program's own.
+        `may_start` is asked before each op that may be slow, by its id. `immediates`, if given, replace the program's.
         """
         slots = self._slots.copy()
         slots[: len(inputs)] = inputs
         for slot, immediate in zip(self._immediates, immediates, strict=False):
             slots[slot] = immediate
         try:
-            return self._run(slots, is_cancelled) if self._is_apt else None
+            return self._run(slots, may_start) if self._is_apt else None
         except _Unforeseen:
             self._is_apt = False
         except Exception:
             pass
         return None
 
-    def _run(self, slots: list[Any], is_cancelled: Callable[[], bool]) -> list[Any] | None:
+    def _run(self, slots: list[Any], may_start: Callable[[int], bool]) -> list[Any] | None:
         memory, taken = self._memory, []
         memory.charge(self.nbytes)
         try:
@@ -116,7 +116,7 @@ class Schedule:
                 if allocation not in self._returned:
                     taken.append(root)
             for call, operands, output, dead, may_be_slow in self._lines:
-                if may_be_slow and is_cancelled():
+                if may_be_slow and not may_start(output):
                     return None
                 slots[output] = call(*operands(slots))
                 for slot in dead:
@@ -181,7 +181,7 @@ def _as_assigned(call: Callable[..., Any], spec: Spec, is_view: bool, *operands:
     """The result as the store would keep it, since its layout decides the bits of later sums."""
     result = np.asarray(call(*operands))
     root = result if result.base is None else root_of(result)
-    if 2 * result.nbytes < root.nbytes:
+    if is_sliver(result.nbytes, root.nbytes):
         result = root = result.copy()
     if is_view:
         fits = root is root_of(operands[0])

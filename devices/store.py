@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagre.devices.failures import Failure
-from eagre.devices.memory import LARGE, Buffer, Memory, root_of
-from eagre.devices.specs import Spec
+from eagre.devices.memory import LARGE, Buffer, Memory, is_sliver, root_of
+from eagre.devices.specs import Spec, spec_of
 
 
 class Store:
@@ -20,7 +20,7 @@ class Store:
         """Keeps a result, which may be a view of the value of any id in `sources`."""
         if type(value) is not Failure:
             root = value if value.base is None else root_of(value)
-            if 2 * value.nbytes < root.nbytes:  # a sliver must not keep a whole buffer alive
+            if is_sliver(value.nbytes, root.nbytes):
                 value = root = value.copy()
             buffer = self._buffer_around(root, sources)
             if buffer is None and on_host:
@@ -72,8 +72,8 @@ class Store:
         if buffer is None or buffer.owners > 1 or not buffer.reusable:
             return False
         value = self.values[id]
-        # Only C order, as a fresh result has: layout decides the order of later sums, and so their bits.
-        return value.shape == spec.shape and value.dtype == spec.dtype and _is_writable_in_c_order(value)
+        # Only a whole buffer in C order, as a fresh result has: layout decides the order of later sums, and their bits.
+        return spec_of(value) == spec and value.nbytes == buffer.root.nbytes and _is_writable_in_c_order(value)
 
     def _buffer_around(self, root: Any, sources: Sequence[int]) -> Buffer | None:
         for source in sources:

@@ -47,13 +47,15 @@ class Sweep:
         self._nbytes += op.nbytes
         self._is_exact &= step.op in EXACT
 
-    def __call__(self, slots: list[Any]) -> None:
+    def __call__(self, slots: list[Any]) -> Any:
+        """Fills the slots of its results, and returns the first."""
         length, multiple = self._shape[0], row_multiple(self._shape)
         threads = min(self._workers.count, math.prod(self._shape) // BLOCK) if self._is_shareable(slots) else 1
         rows = math.ceil(length / threads / multiple) * multiple
         self._workers.share(partial(self._work, slots, rows), range(0, length, rows))
         for id, buffer in self.results.items():
             slots[id] = slots[buffer]
+        return slots[next(iter(self.results))]
 
     def _is_shareable(self, slots: list[Any]) -> bool:
         if self._is_exact:

@@ -46,10 +46,10 @@ class Workers:
         count, total = min(self.count, len(pieces)), len(pieces)
         parts = [deque(pieces[total * rank // count : total * (rank + 1) // count]) for rank in range(count)]
         jobs = []
-        for rank in range(1, count):  # NumPy keeps its settings in the context, of which each call gets a copy
-            jobs.append(job := _Job(partial(copy_context().run, work, _claimed(parts, rank))))
-            self._inbox(rank).put(job)
         try:
+            for rank in range(1, count):  # NumPy keeps its settings in the context, of which each call gets a copy
+                jobs.append(job := _Job(partial(copy_context().run, work, _claimed(parts, rank))))
+                self._inbox(rank).put(job)
             copy_context().run(work, _claimed(parts, 0))
         finally:
             for job in jobs:

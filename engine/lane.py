@@ -30,11 +30,11 @@ class Shipment:
 
     @property
     def source(self) -> Source:
-        return Source(self.ref, self.renewable)
+        return Source(self.ref, self.renewable, self.is_upload or self.origin is not None)
 
 
 def sources_of(imports: dict[int, Shipment]) -> dict[int, Source]:
-    """Not a plain dict, so that Ray pickles it whole."""
+    """Not a plain dict, so that wherever it passes through Ray's serializer, it is pickled whole."""
     return OrderedDict((id, shipment.source) for id, shipment in imports.items())
 
 

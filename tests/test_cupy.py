@@ -6,13 +6,16 @@ import pathlib
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from device_programs import Device
 
 import eagre as eg
 from eagre.actors import nodes
 from eagre.devices import kernels
 from eagre.devices.cuda_graphs import is_capturable
+from eagre.devices.hardware import Hardware
 from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.engine.functions.executable import executable_for
 
@@ -101,3 +104,18 @@ def test_a_long_function_of_small_ops_is_right_on_every_call(gpu):
     f = eg.function(lambda x: functools.reduce(lambda x, _: x + 1, range(50), x))
     results = [f(eg.full(16, float(start), device="GPU:0")) for start in range(5)]
     assert [result[0].item() for result in results] == [50, 51, 52, 53, 54]
+
+
+@needs_cupy
+def test_the_thread_that_runs_a_batch_has_singular_matrices_raise():
+    import cupyx
+
+    from eagre.devices.cuda import CudaGpu
+
+    class Pretend(Hardware):
+        prepare_thread = CudaGpu.prepare_thread
+
+    device = Device(hardware=Pretend)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(device.run, []).result()
+        assert thread.submit(cupyx.geterr).result()["linalg"] == "raise"

@@ -107,6 +107,14 @@ def test_a_dying_input_gives_its_buffer_to_the_result(runs):
     assert (runs, device.memory.current) == ([5], x.nbytes)
 
 
+def test_a_result_never_takes_part_of_a_buffer_which_would_change_how_its_slices_are_kept():
+    x = data(0)
+    program = trace(lambda xp, x: xp.getitem(x * 1.0, pattern=((1, None, None),)) * 2.0, x)
+    device = Device().put(x)
+    (result,) = device.call(program)
+    assert device.memory.current == x.nbytes + result.nbytes
+
+
 def test_an_input_with_a_view_is_not_overwritten():
     x = data(0)
     device = Device().put(x)

@@ -1,5 +1,6 @@
 """Eager loops, in this process: a round that runs by a schedule must behave as its ops do one by one."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -88,6 +89,21 @@ def test_a_failure_in_a_late_round_names_its_op(outcomes):
     (failure,) = device.call(program)
     assert (failure.op, failure.id, device.executor.failures) == ("pow", program.instructions[-3].output, [failure])
     assert any(outcomes)
+
+
+def test_the_trail_names_the_op_that_runs_inside_a_round(outcomes, monkeypatch):
+    x, program = halving(5)
+    device, seen = Device().put(x), []
+    kernels = device.executor.hardware.kernels.kernels
+    power = kernels["pow"]
+
+    def bind(*args, **attrs):
+        call = power.bind(*args, **attrs)
+        return lambda *operands, out: seen.append(device.executor.trail.running[0]) or call(*operands, out=out)
+
+    monkeypatch.setitem(kernels, "pow", dataclasses.replace(power, bind=bind))
+    device.call(program._replace(instructions=program.instructions[:24], outputs=(24,)))
+    assert seen == [4, 10, 16, 22] and any(outcomes)
 
 
 def test_a_cancelled_round_does_not_run(outcomes):

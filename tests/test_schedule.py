@@ -50,8 +50,8 @@ def test_a_random_program_gives_the_bits_of_its_batch_and_spares_its_inputs_and_
     device = Device()
     schedule = device.executor.schedule(Loaded(program))
     with np.errstate(all="ignore"):
-        outputs = schedule.run(arrays, lambda: False)
-        schedule.run([square(2, side), square(3, side)], lambda: False)
+        outputs = schedule.run(arrays, lambda id: True)
+        schedule.run([square(2, side), square(3, side)], lambda id: True)
     assert [array.tobytes() for array in outputs] == [array.tobytes() for array in expected]
     np.testing.assert_array_equal(arrays, [square(0, side), square(1, side)])
     assert device.memory.current == 0
@@ -97,3 +97,10 @@ def test_the_op_that_passes_the_memory_limit_is_blamed():
     with pytest.raises(FailedInside) as raised:
         call(Device(limit=x.nbytes), loaded, x)
     assert (raised.value.failure.error_type, raised.value.failure.op) == (errors.ResourceExhaustedError, "multiply")
+
+
+def test_an_fft_does_not_keep_a_program_from_its_schedule():
+    x = square(0)
+    program = trace(lambda xp, x: xp.fftshift(x * 2.0, axes=None, inverse=False), x)
+    (shifted,) = Device().executor.schedule(Loaded(program)).run([x], lambda id: True)
+    np.testing.assert_array_equal(shifted, np.fft.fftshift(x * 2))

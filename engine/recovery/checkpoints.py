@@ -89,6 +89,7 @@ class Checkpoints:
             sender.history.cut(len(sender.history.recent), {})
             for lane in sender.lanes:
                 lane.cancellations = []
+                lane.flight.retire(ask=True)  # its calls hold their imports too
             return
         lanes = [lane for lane in sender.lanes if lane.started]
         room = self._room() // max(len(lanes), 1)
