@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from large import gelu
+from parallel import parallel_cpus
 from programs import eagre_step, trainer
 from timing import Result, medians, seconds
 
@@ -75,4 +76,22 @@ def recovery_time() -> Iterator[Result]:
     yield Result(f"from a kill to the answer, {count:,} ops on", statistics.median(times), "allowed", 5, 1.0)
 
 
-BENCHMARKS = [recovery_cost, recovery_time]
+def recovery_in_a_collective() -> Iterator[Result]:
+    logging.getLogger("eagre").setLevel(logging.ERROR)
+    times = []
+    with parallel_cpus(2) as pd:
+        for _ in range(3):
+            with pd:
+                x = eg.ones(100_000).wait()
+            for _ in range(50):
+                x = eg.collective.all_reduce(x, "mean")
+
+            def recover(x: Any = x) -> None:
+                eg.testing.kill_device(pd.components[1])
+                np.testing.assert_array_equal(eg.get(pd.unpack(x)), 1)
+
+            times.append(seconds(recover))
+    yield Result("from a kill amid 50 all-reduces to the answer", max(times), "allowed", 5, 1.0)
+
+
+BENCHMARKS = [recovery_cost, recovery_time, recovery_in_a_collective]

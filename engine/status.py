@@ -34,13 +34,15 @@ class DeviceStatus(NamedTuple):
 class Status(list[DeviceStatus]):
     """A row for each device. It prints as a table."""
 
+    scheduler_restarts = 0
+
     def __repr__(self) -> str:
         rows: list[tuple[str, ...]] = [_HEADER]
         for row in self:
             state = f"{row.state}, simulated" if row.simulated else row.state
             rows.append((row.device, row.node, state, *row._figures()))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), *self._notes()])
 
     def _repr_html_(self) -> str:
         rows = []
@@ -48,7 +50,10 @@ class Status(list[DeviceStatus]):
             name = html.tag("code", short_name(row.device), title=row.device)
             device = html.join(name, html.muted(" simulated") if row.simulated else "")
             rows.append((device, row.node, html.badge(row.state, _TONES.get(row.state, "plain")), *row._figures()))
-        return html.document(html.table(_HEADER, rows, numeric=range(3, len(_HEADER))))
+        return html.document(html.table(_HEADER, rows, numeric=range(3, len(_HEADER))), *map(html.muted, self._notes()))
+
+    def _notes(self) -> list[str]:
+        return [f"restarts of the scheduler: {self.scheduler_restarts}"] if self.scheduler_restarts else []
 
 
 def status(runtime: Runtime) -> Status:
@@ -57,7 +62,9 @@ def status(runtime: Runtime) -> Status:
     lanes = runtime.sender.run(lambda: [lane for lane in runtime.sender.lanes if lane.active])
     calls = {lane.device: control(runtime, lane, "health") for lane in lanes}
     deadline = Deadline(_PATIENCE_SECONDS)
-    return Status(_row(runtime, info, calls.get(name), deadline) for name, info in runtime.devices.items())
+    table = Status(_row(runtime, info, calls.get(name), deadline) for name, info in runtime.devices.items())
+    table.scheduler_restarts = runtime.scheduler.restarts
+    return table
 
 
 def _row(runtime: Runtime, info: DeviceInfo, call: Call | None, deadline: Deadline) -> DeviceStatus:

@@ -166,6 +166,8 @@ def test_a_killed_scheduler_is_rebuilt_with_the_unread_failures_and_no_others(co
     eg.testing.kill_scheduler()
     eg.async_wait(PATIENCE)
     assert caplog.text.count("the scheduler died") == 2
+    status = context.status()
+    assert status.scheduler_restarts == 2 and "scheduler: 2" in repr(status) and "scheduler: 2" in status._repr_html_()
 
 
 def test_a_checkpoint_copies_only_what_changed_and_gives_up_only_what_does_not_fit(context, monkeypatch, caplog):
