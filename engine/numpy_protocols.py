@@ -21,6 +21,7 @@ _REDUCTIONS: dict[tuple[Any, str], Callable[..., Tensor]] = {
     (np.add, "accumulate"): eg.cumulative_sum,
     (np.multiply, "accumulate"): eg.cumulative_prod,
 }
+_IN_PLACE = ".at", ".copyto", ".fill_diagonal", ".place", ".put", ".put_along_axis", ".putmask"
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -72,4 +73,6 @@ def _as_numpy_means(argument: Any) -> Any:
 
 
 def _lacking(what: str) -> TypeError:
+    if what.endswith(_IN_PLACE):  # an update of what was read would never reach the tensor
+        return TypeError(f"eagre does not implement {what}. Assign with t[index] = value, or use eg.scatter_add")
     return TypeError(f"eagre does not implement {what}. To run it in NumPy, read the tensor first with np.asarray(t)")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from eagre.engine.context import DeviceRecord
     from eagre.engine.functions.tracing import Trace
     from eagre.engine.op import Op
+    from eagre.engine.value import Value
 
 
 class Interpreter(Protocol):
@@ -21,6 +22,9 @@ class Interpreter(Protocol):
     @property
     def trace(self) -> "Trace | None":
         """The trace in which this interpreter's ops end up, if any."""
+
+    def differentiates(self, value: "Value") -> bool:
+        """Whether a gradient is being taken through an eager value."""
 
     def apply(self, op: "Op", operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         """Operands are tensors that nobody else holds, or immediates. Tensor attributes are `Late`, and follow."""

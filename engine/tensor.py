@@ -233,6 +233,7 @@ class Tensor(ArrayMethods):
         return _read_when_ready(Tensor._around(self._value)).__await__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        traps.warn_if_differentiated(self._value)
         return np.asarray(self.numpy(copy=copy is not False), dtype)
 
     def __bool__(self) -> bool:
@@ -244,9 +245,11 @@ class Tensor(ArrayMethods):
         return int(self._real_scalar("int"))
 
     def __float__(self) -> float:
+        traps.warn_if_differentiated(self._value)
         return float(self._real_scalar("float"))
 
     def __complex__(self) -> complex:
+        traps.warn_if_differentiated(self._value)
         return complex(self._scalar("complex"))
 
     def __index__(self) -> int:

@@ -1,4 +1,4 @@
-"""Warnings for two mistakes that would otherwise give a wrong answer in silence."""
+"""Warnings for mistakes that would otherwise give a wrong answer in silence."""
 
 import opcode
 import sys
@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.dtypes import INEXACT, dtype_name
+from eagre.engine.scope import current_scope
 from eagre.engine.sites import frame_outside
+from eagre.engine.value import Value
 
 _ITEM_ASSIGNMENTS = ("STORE_SUBSCR", "STORE_SLICE")
 
@@ -33,7 +35,7 @@ def warn_if_temporary(target: object, caller: FrameType) -> bool:
     """`target` has no more references than a temporary has; from Python 3.14 on, nor has a local variable."""
     assigning = opcode.opname[caller.f_code.co_code[caller.f_lasti]] in _ITEM_ASSIGNMENTS
     if temporary := assigning and not any(local is target for local in caller.f_locals.values()):
-        _warn("this assigns into a temporary tensor and changes nothing, as slices are copies; write u[i, j] = value")
+        warn("this assigns into a temporary tensor and changes nothing, as slices are copies; write u[i, j] = value")
     return temporary
 
 
@@ -43,13 +45,23 @@ def warn_if_narrowed(source: Any, target: Any) -> None:
         return
     wide, narrow = dtype_name(source), dtype_name(target)
     if {wide, narrow} <= INEXACT and not np.can_cast(source, target):
-        _warn(
+        warn(
             f"this rounds {wide} data to {narrow}, the dtype of the tensor that it updates. "
             f"Create that tensor with dtype=eg.{wide}, or cast the data with eg.astype"
         )
 
 
-def _warn(message: str) -> None:
+def warn_if_differentiated(value: Value) -> None:
+    """For the conversions that `math` and NumPy make unasked, which do not look like reads."""
+    if (interpreter := current_scope.get().interpreter) is not None and interpreter.differentiates(value):
+        warn(
+            "this reads a tensor that is being differentiated, and no gradient flows through what was read. "
+            "Compute with eagre's ops or, if a constant is meant, read it with .item() or .numpy()"
+        )
+
+
+def warn(message: str) -> None:
+    """At the user's line."""
     frame: Any = sys._getframe()
     issuer, level = frame_outside(frame), 1
     while frame is not issuer:

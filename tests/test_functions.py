@@ -498,3 +498,33 @@ def test_a_declared_float_has_the_contexts_precision(new_context):
         spec = eg.TensorSpec((None,), float)
         assert_same(eg.function(eg.negative).get_concrete_function(spec)(eg.ones(2)), -np.ones(2))
         assert_same(eg.custom_op(infer=lambda x: spec)(lambda x: -x)(eg.ones(2)), -np.ones(2))
+
+
+def test_an_argument_that_is_updated_in_place_is_returned_as_itself_and_cannot_be_passed_twice():
+    @eg.function
+    def step(u, by):
+        u += by
+        return u * 2, u
+
+    u = eg.ones(2)
+    doubled, same = step(u, eg.ones(2))
+    assert same is u and (doubled.tolist(), u.tolist()) == ([4, 4], [2, 2])
+    with pytest.raises(ValueError, match="passed twice"):
+        step(u, u)
+    assert_same(u, [2, 2])
+
+
+def test_storing_into_an_arguments_container_warns_unless_it_is_returned():
+    def advance(state):
+        state["u"] = state["u"] + 1
+        return state
+
+    def swap(*, pair):
+        pair.reverse()
+
+    assert_same(eg.function(advance)({"u": eg.ones(1)})["u"], [2])
+    with pytest.warns(UserWarning, match=r"stores a tensor at \['u'\] of argument 0") as caught:
+        eg.function(lambda state: advance(state) and None)({"u": eg.ones(1)})
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match=r"at \[0\] of argument 'pair'"):
+        eg.function(swap)(pair=[eg.ones(1), eg.ones(1)])

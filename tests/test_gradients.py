@@ -1,6 +1,7 @@
 """`grad` and `value_and_grad`: structures, edge cases, errors, devices, custom rules and costs."""
 
 import collections
+import math
 
 import numpy as np
 import pytest
@@ -135,7 +136,7 @@ def test_a_complex_gradient_points_uphill():
         (lambda: eg.grad(eg.sin)(eg.ones(2)), TypeError, r"not a \(2,\) float32 tensor. Reduce it"),
         (lambda: eg.grad(lambda x: x > 0)(1.0), TypeError, r"real float scalar, not a \(\) bool"),
         (lambda: eg.grad(lambda x: x * 1j)(1.0), TypeError, "take eg.real or eg.abs"),
-        (lambda: eg.grad(float)(1.0), TypeError, "not a float. .* carries no gradient"),
+        (lambda: eg.grad(lambda x: x.item())(1.0), TypeError, "not a float. .* carries no gradient"),
         (lambda: eg.grad(lambda x: (x, x))(1.0), TypeError, "pass has_aux=True"),
         (lambda: eg.grad(eg.sin, has_aux=True)(1.0), TypeError, r"must return \(scalar, aux\)"),
         (lambda: eg.grad(eg.sin)({"w": [1.0, 2]}), TypeError, r"argument 0\['w'\]\[1\] is a \(\) int32"),
@@ -305,3 +306,14 @@ def test_a_draws_gradient_does_not_depend_on_how_narrow_its_distribution_is():
     normal, uniform = eg.random.Generator(3).normal().item(), eg.random.Generator(3).uniform().item()
     assert slope("normal", 0.0, 0.0) == slope("normal", 100.0, 1e-6) == normal
     assert slope("uniform", 5.0, 5.0) == uniform
+
+
+@pytest.mark.parametrize("convert", [math.sin, np.asarray, complex])
+def test_a_read_that_does_not_look_like_one_warns_that_it_stops_the_gradient(convert):
+    def f(x):
+        convert(eg.stop_gradient(x)), x.item()
+        with pytest.warns(UserWarning, match="no gradient flows through what was read"):
+            eg.grad(lambda y: (convert(x * 2), y)[1])(1.0)
+        return x * x
+
+    assert eg.grad(f)(3.0).item() == 6

@@ -45,6 +45,8 @@ MISTAKES = [
     (lambda: loop(lambda i, x: (i + 1, x), (0, 1.0)), TypeError, "one argument, the whole state"),
     (lambda: loop(list, (0, 1.0)), TypeError, r"state: \(\*, \*\), not \[\*, \*\]"),
     (lambda: loop(lambda s: (s[0] + 1, s[1] * np.float64(2)), (0, 1.0)), TypeError, r"state\[1\].*float32.*float64"),
+    (lambda: np.add.at(eg.ones(2), [0], 1), TypeError, r"add\.at\. Assign with t\[index\]"),
+    (lambda: np.fill_diagonal(eg.ones((2, 2)), 0), TypeError, r"Assign with t\[index\]"),
     (lambda: eg.save({"w": eg.ones(1)}, "model"), TypeError, "a path and then the tensors"),
 ]
 

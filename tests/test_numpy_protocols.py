@@ -113,7 +113,6 @@ def test_every_supported_function_has_a_case():
         ("np.histogram(v)", "numpy.histogram"),
         ("np.cbrt(v)", "cbrt"),
         ("np.subtract.reduce(v)", "subtract.reduce"),
-        ("np.add.at(v, [0], 1)", "add.at"),
         ("np.sum(v, where=True)", "'where'"),
         ("np.sin(v, where=True)", "'where'"),
         ("np.reshape(r, 6, order='F')", "'order'"),

@@ -7,75 +7,23 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from eagre.devices.names import PARALLEL
 from eagre.devices.specs import Spec
-from eagre.engine.context import Context, context
+from eagre.engine import traps
 from eagre.engine.functions import compiler_ir, executable, listing, passes
-from eagre.engine.functions.tracing import Trace, host_kind
-from eagre.engine.lane import Group
-from eagre.engine.ops import arguments, creation
-from eagre.engine.scope import current_scope, current_trace
-from eagre.engine.shapes import TensorSpec
+from eagre.engine.functions.signature import Arguments, is_input
+from eagre.engine.functions.tracing import Trace
+from eagre.engine.ops import creation
+from eagre.engine.scope import current_trace
 from eagre.engine.tensor import Tensor
-from eagre.engine.variable import Variable, assign_together
+from eagre.engine.variable import assign_together
 
 MAX_TRACES = 64  # for each function; the one least recently used goes
 _RETRACES_BEFORE_WARNING = 5
 _numbers = itertools.count()
-
-
-class Arguments:
-    """A call's arguments, flattened. Tensors are inputs; everything else is part of the signature."""
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        import optree
-
-        keys: list[Any] = []  # optree sorts each dict's, but the traced code may depend on their order
-
-        def is_leaf(node: Any) -> bool:
-            if isinstance(node, dict):
-                keys.extend((type(key), key) for key in node)
-            return isinstance(node, TensorSpec)
-
-        given: Any = args, kwargs
-        leaves, self.structure = optree.tree_flatten(given, is_leaf)
-        self.keys = tuple(keys)
-        owners = [x._owner if isinstance(x, Variable) else x._value.context for x in leaves if isinstance(x, Tensor)]
-        self.context: Context = owners[0] if owners else context()
-        if any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves):
-            with self.context.as_default():
-                leaves = [creation.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
-        self.leaves: list[Any] = leaves
-        self.inputs = [leaf for leaf in leaves if _is_input(leaf)]
-        self.signature = tuple(map(self._signature_of, leaves))
-        # A trace may depend on a parallel device: its collectives name it, and their shapes follow from its size.
-        scope = current_scope.get().device
-        lanes = [x._value.kind.lane for x in self.inputs if isinstance(x, Tensor)]
-        self.parallel = (
-            scope if scope is not None and scope.type == PARALLEL else None,
-            frozenset(lane.device for lane in lanes if type(lane) is Group),
-        )
-
-    def input_kinds(self) -> list[Any]:
-        return [x._value.kind if isinstance(x, Tensor) else host_kind(self.context, self._spec(x)) for x in self.inputs]
-
-    def _spec(self, leaf: TensorSpec) -> Spec:
-        return arguments.declared_spec(*leaf, self.context._options.default_precision)
-
-    def _signature_of(self, leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.ref() if isinstance(leaf, Variable) else leaf._spec
-        if isinstance(leaf, TensorSpec):
-            return self._spec(leaf)
-        return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf  # 1 is not 1.0, and NaN is NaN
-
-
-def _is_input(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | TensorSpec) and not isinstance(leaf, Variable)
 
 
 class ConcreteFunction:
@@ -89,13 +37,16 @@ class ConcreteFunction:
         self._trace = trace = Trace(name, call.context)
         parameters = [trace.parameter(kind) for kind in call.input_kinds()]
         supply = iter(parameters)
-        traced: Any = call.structure.unflatten(next(supply) if _is_input(x) else x for x in call.leaves)
+        traced: Any = call.structure.unflatten(next(supply) if is_input(x) else x for x in call.leaves)
+        given = _leaves_by_path(traced)
         with trace.recording():
             results, self._results = optree.tree_flatten(function(*traced[0], **traced[1]))
-            results = list(map(_as_result, results))
             self._variables = [variable for variable, _ in trace.assigned.values()]
             # `x += 1` on an argument reaches the caller's handle, as it does eagerly.
             self._updated = [at for at, x in enumerate(parameters) if x._value is not trace.parameters[at]]
+            _warn_if_lost(name, given, _leaves_by_path(traced), results)
+            updated = {id(parameters[at]): _Argument(at) for at in self._updated}
+            results = [updated.get(id(leaf)) or _as_result(leaf) for leaf in results]
             tensors = [
                 x
                 for x in (*results, *(parameters[at] for at in self._updated), *self._variables)
@@ -131,6 +82,8 @@ class ConcreteFunction:
         if not all(isinstance(x, Tensor) for x in call.inputs):
             raise TypeError("a TensorSpec has no data: pass it to get_concrete_function, and call with tensors")
         trace = self._trace
+        if any(sum(x is call.inputs[position] for x in call.inputs) > 1 for position in self._updated):
+            raise ValueError(f"{trace.name} updates in place a tensor that it was passed twice; pass t.copy() for one")
         with trace.context._assigning if self._variables else nullcontext():
             outputs = executable.run(trace.context, self._flow, [*call.inputs, *trace.supplied()])
             assign_together(self._variables, outputs[len(outputs) - len(self._variables) :])
@@ -139,10 +92,19 @@ class ConcreteFunction:
                 outer.note_update(call.inputs[position])
             call.inputs[position]._value = output._value
         supply = iter(outputs)
-        return self._results.unflatten(next(supply) if leaf is _OUTPUT else leaf for leaf in self._leaves)
+        return self._results.unflatten(
+            next(supply) if leaf is _OUTPUT else call.inputs[leaf.position] if type(leaf) is _Argument else leaf
+            for leaf in self._leaves
+        )
 
 
 _OUTPUT = object()
+
+
+class _Argument(NamedTuple):
+    """A result that is an argument updated in place. It is the caller's own handle, as it would be eagerly."""
+
+    position: int
 
 
 def _as_result(leaf: Any) -> Any:
@@ -150,6 +112,24 @@ def _as_result(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return Tensor._around(leaf._value)
     return creation.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
+
+
+def _leaves_by_path(tree: Any) -> dict[tuple[Any, ...], Any]:
+    import optree
+
+    return dict(zip(*optree.tree_flatten_with_path(tree)[:2], strict=True))
+
+
+def _warn_if_lost(name: str, before: dict[Any, Any], after: dict[Any, Any], results: list[Any]) -> None:
+    """The traced code has copies of the caller's lists and dicts, so what it stores in them must be returned."""
+    returned = set(map(id, results))
+    for (_, argument, *keys), leaf in ((path, leaf) for path, leaf in after.items() if leaf is not before.get(path)):
+        if isinstance(leaf, Tensor) and id(leaf) not in returned:
+            traps.warn(
+                f"{name} stores a tensor at {keys} of argument {argument!r}, but a traced function cannot change "
+                "its caller's lists and dicts. Return it, or update the tensor in place, as with `+=`"
+            )
+            break
 
 
 def _knows_as_much(spec: Spec, other: Spec) -> bool:

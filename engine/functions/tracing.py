@@ -93,6 +93,9 @@ class Trace:
     def trace(self) -> "Trace":
         return self
 
+    def differentiates(self, value: Value) -> bool:
+        return False
+
     @contextmanager
     def recording(self, *, resume: bool = False) -> Iterator[None]:
         if not resume:

@@ -41,6 +41,10 @@ class Tape:
     def trace(self) -> Any:
         return None if self.parent is None else self.parent.trace
 
+    def differentiates(self, value: Value) -> bool:
+        is_ours = value in self._varying and self.trace is None  # reading a traced value is an error anyway
+        return is_ours or (self.parent is not None and self.parent.differentiates(value))
+
     def watch(self, x: Tensor) -> Value:
         """A value equal to `x` that depends on it for outer tapes only, so that other uses of `x` stay constants."""
         kind = x._value.kind
