@@ -113,7 +113,8 @@ def _callers_seconds(
 ) -> list[float]:
     """Processor time of all this process's threads, which leaves out the devices that share its cores."""
     contenders = [lambda one=one: work(one).wait() for one in ones]
-    return medians(*contenders, rounds=rounds, per=per, clock=time.process_time)
+    # The rest keeps the last frees on many devices from counting against the few.
+    return medians(*contenders, rounds=rounds, per=per, rest=0.15, clock=time.process_time)
 
 
 def _repeated(f: Callable[[eg.Tensor], eg.Tensor], x: eg.Tensor, count: int) -> eg.Tensor:
