@@ -67,15 +67,15 @@ def apply_operator(op: Op, left: Tensor, right: Any) -> Tensor:
         return apply(op, left, right)
     try:
         frame, source = _getframe(2), left._value
-        if frame.f_code.co_filename not in user_files:
-            frame = issuing_frame(frame)
+        if (code := frame.f_code).co_filename not in user_files:
+            code = (frame := issuing_frame(frame)).f_code
         kind: Kind | type
         if type(right) is Tensor:
             held = right._value
             kind, operand = held.kind, held.id
         else:
             kind, operand = type(right), right
-        plan = source.runtime.plans.get((op, scope, id(frame.f_code), frame.f_lasti, source.kind, kind))
+        plan = source.runtime.plans.get((op, scope, id(code), frame.f_lasti, source.kind, kind))
     except (TypeError, ValueError):  # a traced value, or no caller
         plan = None
     if plan is None or plan.kind is None:
@@ -94,11 +94,10 @@ def _commit(record: Record, kind: Kind, sibling: Value) -> Tensor:
     value.context = sibling.context
     value.runtime = runtime = sibling.runtime
     sender = runtime.sender
-    append = sender.log.append
-    lease = Lease(value, append)
+    lease = Lease(value, sender.note_drop)
     lease.record = record
     sender.live[output] = lease
-    append(record)  # before this the op does not exist, and after it nothing can undo it
+    sender.log.append(record)  # before this the op does not exist, and after it nothing can undo it
     tensor = _new(Tensor)
     tensor._value = value
     return tensor

@@ -68,7 +68,7 @@ def _prepare(
     for id, kind in zip(tuple(itertools.islice(sender.ids, len(kinds))), kinds, strict=True):
         value = Value()
         value.id, value.kind, value.context, value.runtime = id, kind, context, runtime
-        lease = Lease(value, sender.log.append)
+        lease = Lease(value, sender.note_drop)
         lease.record = (kind.lane.index, code, id, *operands)
         sender.live[id] = lease
         values.append(value)

@@ -60,6 +60,7 @@ class Sender:
         self.cluster = cluster
         # In program order: records, the leases of dropped values, and jobs for this thread.
         self.log: list[Any] = []
+        self.note_drop = self.log.append  # bound once, or each lease would hold a method of its own
         self.live: dict[int, Lease] = {}
         self.ids = itertools.count()
         self.attention = BATCH_ENTRIES  # a caller who finds the log longer than this calls `attend` first
