@@ -8,13 +8,14 @@ from eagre.devices.programs import FUSED, Program
 
 Run = Callable[[Sequence[Any]], list[Any]]
 
+_NO_LAUNCH = ("identity", "stop_gradient")  # gradients and assignments leave them behind
 _MIN_LAUNCHES = 8  # a replay also copies each input and output
 _MAX_BYTES = 4 << 20  # of all its values, which stay allocated for as long as the graph lives
 
 
 def is_capturable(program: Program) -> bool:
     """Whether it only launches kernels of fixed sizes: nothing in it waits, branches or touches the host."""
-    steps = [instruction.step for instruction in program.instructions]
+    steps = [step for step, _, _ in program.instructions if step.op not in _NO_LAUNCH or step.on_host or step.refusal]
     kernels = gpu.kernels()
     specs = [*program.inputs, *(spec for step in steps for spec in step.outputs)]
     return (

@@ -99,6 +99,12 @@ def test_only_programs_of_small_plain_kernels_become_cuda_graphs(ctx):
     assert not capturable(lambda x: x**x) and not capturable(eg.check_numerics)  # these wait for the card
 
 
+def test_an_assignment_does_not_keep_a_program_from_becoming_a_cuda_graph(ctx):
+    total, x = eg.Variable(eg.zeros(16)), eg.ones(16)
+    f = eg.function(lambda x: total.assign(functools.reduce(lambda x, _: x + 1, range(20), x)))
+    assert is_capturable(executable_for(ctx, f.get_concrete_function(x)._flow, [x]).stages[0].program)
+
+
 @pytest.mark.gpu
 def test_a_long_function_of_small_ops_is_right_on_every_call(gpu):
     f = eg.function(lambda x: functools.reduce(lambda x, _: x + 1, range(50), x))
