@@ -4,9 +4,11 @@ import multiprocessing
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import Connection
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from timing import Result, medians
@@ -14,11 +16,16 @@ from timing import Result, medians
 import eagre as eg
 
 _READS = 20
+_PATIENCE_SECONDS = 120
 
 
-def _times(one: Any, add: Callable[[Any, Any], Any], read: Callable[[Any], Any], count: int) -> tuple[float, float]:
-    """Per op: a chain of `count` adds with one read, and adds that are each read."""
+class _Work(NamedTuple):
+    chain: Callable[[], None]  # `count` adds with one read
+    round_trips: Callable[[], None]  # adds that are each read
+    count: int
 
+
+def _work(one: Any, add: Callable[[Any, Any], Any], read: Callable[[Any], Any], count: int) -> _Work:
     def chain() -> None:
         x = one
         for _ in range(count):
@@ -29,52 +36,69 @@ def _times(one: Any, add: Callable[[Any, Any], Any], read: Callable[[Any], Any],
         for _ in range(_READS):
             assert read(add(one, one))[0] == 2
 
-    chained, read_each = medians(chain, round_trips, rounds=5)
-    return chained / count, read_each / _READS
+    return _Work(chain, round_trips, count)
 
 
-def _tensorflow() -> tuple[float, float]:
+@contextmanager
+def _tensorflow() -> Iterator[_Work]:
     import tensorflow as tf
 
-    return _times(tf.ones(16), add, np.asarray, 5000)
+    yield _work(tf.ones(16), add, np.asarray, 5000)
 
 
-def _tensorflow_remote() -> tuple[float, float]:
-    import tensorflow as tf
-
+@contextmanager
+def _tensorflow_remote() -> Iterator[_Work]:
+    """Connecting to a server changes TensorFlow for the rest of its process, so its client has a process too."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    server = multiprocessing.get_context("spawn").Process(target=_serve_tensorflow, args=(address,), daemon=True)
-    server.start()
+    spawn, count = multiprocessing.get_context("spawn"), 1000
+    ours, theirs = spawn.Pipe()
+    processes = [
+        spawn.Process(target=_tensorflow_server, args=(address,), daemon=True),
+        spawn.Process(target=_tensorflow_client, args=(address, count, theirs), daemon=True),
+    ]
+
+    def run(name: str) -> None:
+        ours.send(name)
+        assert ours.poll(_PATIENCE_SECONDS), "TensorFlow did not answer"
+        ours.recv()
+
+    for process in processes:
+        process.start()
     try:
-        tf.config.experimental_connect_to_host(address)
-        with tf.device("/job:worker/task:0/cpu:0"):
-            return _times(tf.ones(16), add, np.asarray, 1000)
+        yield _Work(partial(run, "chain"), partial(run, "round_trips"), count)
     finally:
-        server.kill()
+        for process in processes:
+            process.kill()
 
 
-def _serve_tensorflow(address: str) -> None:
+def _tensorflow_server(address: str) -> None:
     import tensorflow as tf
 
     tf.distribute.Server({"worker": [address]}).join()
 
 
-def _in_own_process(peer: Callable[[], tuple[float, float]]) -> tuple[float, float]:
-    """Connecting to a server changes TensorFlow for the rest of its process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(peer).result()
+def _tensorflow_client(address: str, count: int, orders: Connection) -> None:
+    import tensorflow as tf
+
+    tf.config.experimental_connect_to_host(address)
+    with tf.device("/job:worker/task:0/cpu:0"):
+        work = _work(tf.ones(16), add, np.asarray, count)
+        while True:
+            orders.send(getattr(work, orders.recv())())
 
 
-def _dask() -> tuple[float, float]:
+@contextmanager
+def _dask() -> Iterator[_Work]:
     import dask.distributed
 
     with dask.distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None) as client:
         one = client.scatter(np.ones(16, np.float32))
-        return _times(one, lambda a, b: client.submit(add, a, b, pure=False), client.gather, 200)
+        yield _work(one, lambda a, b: client.submit(add, a, b, pure=False), client.gather, 200)
 
 
-def _ray() -> tuple[float, float]:
+@contextmanager
+def _ray() -> Iterator[_Work]:
     """One actor call, and so one object reference, for each op."""
     import ray
 
@@ -85,22 +109,24 @@ def _ray() -> tuple[float, float]:
 
     adder = Adder.remote()
     try:
-        return _times(ray.put(np.ones(16, np.float32)), adder.add.remote, ray.get, 200)
+        yield _work(ray.put(np.ones(16, np.float32)), adder.add.remote, ray.get, 200)
     finally:
         ray.kill(adder)
 
 
 def peers() -> Iterator[Result]:
-    """Each system is timed on its own, straight after eagre."""
     systems = {"TensorFlow eager": _tensorflow, "Dask distributed": _dask, "a Ray call per op": _ray}
     if [name for _, name in socket.if_nameindex()] == ["lo"]:
-        systems["TensorFlow remote"] = lambda: _in_own_process(_tensorflow_remote)
+        systems["TensorFlow remote"] = _tensorflow_remote
     else:
         print("TensorFlow remote is left out: its servers would be open to the network", file=sys.stderr)
-    for name, peer in systems.items():
-        ours, theirs = _times(eg.ones(16), add, np.asarray, 20_000), peer()
-        yield Result("chained adds of 16 floats, per op", ours[0], name, theirs[0], None)
-        yield Result("one small op and its read", ours[1], name, theirs[1], None)
+    ours = _work(eg.ones(16), add, np.asarray, 20_000)
+    for name, system in systems.items():
+        with system() as theirs:
+            chains = medians(ours.chain, theirs.chain, rounds=5, rest=0.05)
+            reads = medians(ours.round_trips, theirs.round_trips, rounds=5, per=_READS, rest=0.05)
+        yield Result("chained adds of 16 floats, per op", chains[0] / ours.count, name, chains[1] / theirs.count, None)
+        yield Result("one small op and its read", reads[0], name, reads[1], None)
 
 
 BENCHMARKS = [peers]

@@ -11,6 +11,8 @@ from timing import Result, medians
 
 import eagre as eg
 
+_GROWTH = 1.001  # a factor far enough from 1 that the check would notice one skipped product
+
 
 def small_ops() -> Iterator[Result]:
     import jax.numpy as jnp
@@ -31,7 +33,7 @@ def small_ops() -> Iterator[Result]:
 
 def _scalars(xp: Any, x: Any, count: int) -> Any:
     for number in range(count // 2):
-        x = x * 0.5 + number
+        x = x * -1.0 + number
     return x
 
 
@@ -43,17 +45,18 @@ def _mixed(xp: Any, x: Any, count: int) -> Any:
 
 
 def _changing_shapes(xp: Any, x: Any, count: int) -> Any:
-    arrays = [xp.ones(size, dtype="float32") for size in range(1, 101)]
+    arrays = factors = [xp.full(size, _GROWTH, dtype="float32") for size in range(1, 101)]
     for _ in range(count // len(arrays)):
-        arrays = [array * array for array in arrays]
-    return arrays[-1]
+        arrays = [array * factor for array, factor in zip(arrays, factors, strict=True)]
+    return xp.concat(arrays)
 
 
 def _deep(xp: Any, x: Any, count: int, depth: int = 20) -> Any:
     if depth:
         return _deep(xp, x, count, depth - 1)
+    factor = x * _GROWTH
     for _ in range(count):
-        x = xp.multiply(x, x)
+        x = xp.multiply(x, factor)
     return x
 
 
