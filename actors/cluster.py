@@ -18,14 +18,14 @@ from ray._private.worker import global_worker
 from ray.core.generated import gcs_pb2
 
 from eagre.actors import private_ray
+from eagre.actors.borrowed_refs import lend
 from eagre.actors.device import DeviceActor, cause_of, installed_version
 from eagre.actors.gpu_reservation import Reservation, reserve
-from eagre.actors.lending import lend
 from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, devices_of
 from eagre.actors.scheduler import SchedulerActor
 from eagre.actors.scheduler_state import Event, SchedulerState
-from eagre.devices.answers import unpack
-from eagre.devices.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
+from eagre.devices.protocol.answers import unpack
+from eagre.devices.protocol.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
 
 _worker: Any = global_worker
 SLICE_SECONDS = 0.1  # Ray notices Ctrl-C late, so no single wait lasts longer

@@ -12,19 +12,19 @@ from typing import Any
 import ray
 from ray._private.worker import global_worker
 
-from eagre.actors.guest_book import GuestLeft
-from eagre.actors.lending import borrow
+from eagre.actors.borrowed_refs import borrow
+from eagre.actors.guest_registry import GuestLeft
+from eagre.actors.locking import Yielding, in_turn
 from eagre.actors.nodes import NEEDS_CUPY, NO_START, DeviceOptions
 from eagre.actors.scheduler_state import OpsFailed
-from eagre.actors.turns import Yielding, in_turn
-from eagre.devices.answers import unpack_export
-from eagre.devices.errors import OpError
-from eagre.devices.failures import Failure
-from eagre.devices.hardware import Hardware, SimulatedGpu
-from eagre.devices.hosting import HostingService, is_dead
-from eagre.devices.network import LostObjectError
-from eagre.devices.service import CONTROL_METHODS
-from eagre.devices.trail import Trail
+from eagre.devices.backends.hardware import Hardware, SimulatedGpu
+from eagre.devices.execution.progress import Progress
+from eagre.devices.protocol.answers import unpack_export
+from eagre.devices.protocol.errors import OpError
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.network import LostObjectError
+from eagre.devices.server.hosting import HostingService, is_dead
+from eagre.devices.server.service import CONTROL_METHODS
 
 _REPORT_SECONDS = 5
 _RESERVE_SECONDS = 60
@@ -49,9 +49,9 @@ class RayNetwork:
             raise TimeoutError from None
         except ray.exceptions.RayError as error:
             raise LostObjectError(cause_of(error)) from None
-        if (parcel := getattr(result, "_parcel", None)) is None:  # else it is a tensor, as a task may return
+        if (passed := getattr(result, "_passed", None)) is None:  # else it is a tensor, as a task may return
             return result
-        return parcel.data if parcel.ref is None else unpack_export(self.get(parcel.ref, timeout))
+        return passed.data if passed.ref is None else unpack_export(self.get(passed.ref, timeout))
 
     def put(self, data: Any) -> Any:
         return ray.put(data)
@@ -77,7 +77,7 @@ class Device(HostingService):
         options: DeviceOptions = pickle.loads(pickled)
         hardware = _open_hardware(options, cards)
         network, self._turn = RayNetwork(scheduler), threading.Lock()
-        super().__init__(hardware, Yielding(network, self._turn), options.owner, _open_trail(options), options.loss)
+        super().__init__(hardware, Yielding(network, self._turn), options.owner, _open_progress(options), options.loss)
         self._sweeper = threading.Thread(target=self._dismiss_the_dead, args=(network,), daemon=True)
 
     def run(self, payload: bytes, sources: Any = None) -> Any:
@@ -99,11 +99,11 @@ def installed_version() -> str:
     return sys.modules["eagre"].__version__
 
 
-def _open_trail(options: DeviceOptions) -> Trail:
+def _open_progress(options: DeviceOptions) -> Progress:
     """It lies beside Ray's logs, where a replacement on the same node finds it."""
     node: Any = global_worker.node
     name = "-".join(map(str, ("eagre", options.owner, *options.info.name, options.info.node.id[:12])))
-    return Trail.at(os.path.join(node.get_session_dir_path(), name))
+    return Progress.at(os.path.join(node.get_session_dir_path(), name))
 
 
 def _open_hardware(options: DeviceOptions, cards: list[Any]) -> Hardware:
@@ -116,7 +116,7 @@ def _open_hardware(options: DeviceOptions, cards: list[Any]) -> Hardware:
     except ray.exceptions.GetTimeoutError:
         raise RuntimeError(f"Ray had no free GPU on this node for {_RESERVE_SECONDS} s") from None
     try:
-        from eagre.devices.cuda import CudaGpu
+        from eagre.devices.backends.cuda import CudaGpu
     except ImportError as error:
         raise RuntimeError(f"this node's GPU cannot be used ({error}): {NEEDS_CUPY}") from None
     return CudaGpu(options.memory_limit)

@@ -11,12 +11,12 @@ import ray
 
 from eagre.actors.cluster import SCHEDULER_NAME, Cluster, Reply
 from eagre.actors.device import GUESTS
-from eagre.actors.guest_book import GuestLeft
-from eagre.actors.holding import HeldCalls, resolved
+from eagre.actors.guest_registry import GuestLeft
+from eagre.actors.held_calls import HeldCalls, resolved
 from eagre.actors.scheduler_state import CancelAsked, Event, SchedulerState
-from eagre.devices.errors import FailedPreconditionError
-from eagre.devices.failures import Failure
-from eagre.devices.service import CONTROL_METHODS
+from eagre.devices.protocol.errors import FailedPreconditionError
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.server.service import CONTROL_METHODS
 
 _REBUILD_SECONDS = 5  # an owner that is alive replaces its scheduler within a tenth of a second
 _POLL_SECONDS = 0.02

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from eagre.devices.failures import Failure
-from eagre.devices.names import LOCAL_JOB, WORKER_JOB, DeviceName
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.names import LOCAL_JOB, WORKER_JOB, DeviceName
 
 
 class ClusterNode(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from eagre.devices.kernels import gpu, kernel_table
-from eagre.devices.names import DEVICE_TYPES, LOCAL_CPU, LOCAL_JOB, DeviceName
+from eagre.devices.protocol.names import DEVICE_TYPES, LOCAL_CPU, LOCAL_JOB, DeviceName
 
 _NAMES_SHOWN = 16
 

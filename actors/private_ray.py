@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from eagre.devices.errors import UnavailableError
+from eagre.devices.protocol.errors import UnavailableError
 
 # Ray's own processes inherit these. They apply to a private Ray alone, never to a user's cluster.
 QUIET_ENVIRONMENT = {

@@ -3,11 +3,11 @@
 from collections import defaultdict, deque
 from typing import Any, NamedTuple, TypeAlias
 
-from eagre.actors import guest_book as guests
-from eagre.actors.ledger import Ledger
+from eagre.actors import guest_registry as guests
 from eagre.actors.placement import Question, Registry
-from eagre.devices.failures import Failure
-from eagre.devices.names import DeviceName
+from eagre.actors.unread_failures import Ledger
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.names import DeviceName
 
 
 class DevicesListed(NamedTuple):

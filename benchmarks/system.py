@@ -15,7 +15,7 @@ def placement() -> Iterator[Result]:
     """The scheduler's state machine alone, without Ray."""
     from eagre.actors.placement import Question
     from eagre.actors.scheduler_state import DevicesListed, PlacementAsked, SchedulerState
-    from eagre.devices.names import LOCAL_CPU, DeviceName, parse_name
+    from eagre.devices.protocol.names import LOCAL_CPU, DeviceName, parse_name
 
     kinds = [("CPU", 0), *(("GPU", number) for number in range(8))]
     workers = [DeviceName("worker", 0, task, *kind) for task in range(1000) for kind in kinds]

@@ -6,9 +6,9 @@ if __name__ != "eagre.engine":  # under a second name, every class would be load
 import sys
 
 # Tensors' methods are ops, and ops make tensors. Loading this module first resolves the cycle.
-import eagre.engine.tensor  # noqa: F401
+import eagre.engine.core.tensor  # noqa: F401
 
 if "IPython" in sys.modules:
-    from eagre.engine import notebook
+    from eagre.engine.tools import notebook
 
     notebook.attach()

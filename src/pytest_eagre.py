@@ -10,7 +10,7 @@ import pytest
 
 if TYPE_CHECKING:
     from eagre import Context
-    from eagre.engine.testing.loans import Lender
+    from eagre.engine.tools.testing.loans import Lender
 
 _LENDER: pytest.StashKey[Lender] = pytest.StashKey()
 
@@ -75,7 +75,7 @@ def eagre_context_factory(pytestconfig: pytest.Config) -> Iterator[Callable[...,
 
 
 def _lender(config: pytest.Config) -> Lender:
-    from eagre.engine.testing.loans import Lender
+    from eagre.engine.tools.testing.loans import Lender
 
     return config.stash.setdefault(_LENDER, Lender(float(config.getini("eagre_timeout"))))
 

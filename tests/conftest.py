@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import eagre as eg
-from eagre.engine import display
+from eagre.engine.tools import display
 
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a stray Ray call must not start a stock Ray
 os.environ["RAY_allow_out_of_band_object_ref_serialization"] = "0"  # noqa: SIM112

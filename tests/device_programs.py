@@ -4,15 +4,15 @@ from functools import partial
 
 import numpy as np
 
-from eagre.devices.calls import Loaded
-from eagre.devices.executor import Executor
-from eagre.devices.failures import Site
-from eagre.devices.hardware import Hardware
-from eagre.devices.instructions import Role, Step
+from eagre.devices.backends.hardware import Hardware
+from eagre.devices.execution.calls import Loaded
+from eagre.devices.execution.executor import Executor
 from eagre.devices.kernels import KERNELS
 from eagre.devices.kernels.elementwise import UFUNCS
-from eagre.devices.programs import Instruction, Program
-from eagre.devices.specs import Spec, spec_of
+from eagre.devices.protocol.failures import Site
+from eagre.devices.protocol.instructions import Role, Step
+from eagre.devices.protocol.programs import Instruction, Program
+from eagre.devices.protocol.specs import Spec, spec_of
 
 _ALONG = {"axis": None, "keepdims": False}
 _DEFAULTS = {

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import eagre as eg
-from eagre.engine.requests import control
+from eagre.engine.runtime.requests import control
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU0, CPU1 = (f"/job:localhost/replica:0/task:0/device:CPU:{number}" for number in range(2))
@@ -90,7 +90,7 @@ def eventually(condition):
 
 def device_health(context, device="CPU:0"):
     """A device's `pid` and memory, asked out of turn: without waiting for its ops."""
-    reply = control(context._runtime, context._lane(device), "health").reply
+    reply = control(context._runtime, context._queue(device), "health").reply
     assert eventually(reply.done)
     return reply.get()
 

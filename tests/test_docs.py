@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from eagre.engine import context
+from eagre.engine.runtime import context
 
 ROOT = pathlib.Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)

@@ -8,8 +8,8 @@ import pathlib
 from types import ModuleType
 
 import eagre as eg
-from eagre.engine.custom_ops import CustomOp
-from eagre.engine.functions.function import ConcreteFunction, Function
+from eagre.engine.transforms.custom_ops import CustomOp
+from eagre.engine.transforms.functions.function import ConcreteFunction, Function
 
 PINNED = pathlib.Path(__file__).parent / "data" / "public_names.txt"
 RETURNED = [ConcreteFunction, CustomOp, Function]  # classes that users get but never name

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import NUMBER
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.dtypes import NUMBER
 
 
 @kernel(NUMBER)

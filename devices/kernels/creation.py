@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import NUMBER, WITH_VARIANTS, DType
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.dtypes import NUMBER, WITH_VARIANTS, DType
 
 
 @kernel(WITH_VARIANTS, cancellable=False)  # cancelling work must not lose data

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import (
+from eagre.devices.kernels.registry import KERNELS, Array, Kernel, Module, kernel
+from eagre.devices.protocol.dtypes import (
     BOOL,
     INTEGER,
     NUMBER,
@@ -19,7 +20,6 @@ from eagre.devices.dtypes import (
     type_of,
     weak_override,
 )
-from eagre.devices.kernels.registry import KERNELS, Array, Kernel, Module, kernel
 
 # Op names by the dtypes they accept. NumPy has each ufunc under the same name.
 _FAMILIES = {

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from eagre.devices.dtypes import DType, complex64, float32, float64, promote
 from eagre.devices.kernels.registry import Array
+from eagre.devices.protocol.dtypes import DType, complex64, float32, float64, promote
 
 
 def inexact_dtype(dtype: DType) -> DType:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from eagre.devices.dtypes import NUMBER, REAL
 from eagre.devices.kernels.floats import complex_dtype, working
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.dtypes import NUMBER, REAL
 
 
 def _complex(x: Array) -> Array:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from eagre.devices import dtypes
 from eagre.devices.kernels.elementwise import ufunc_result
 from eagre.devices.kernels.indexing import OPERAND
 from eagre.devices.kernels.registry import KERNELS, Array, Kernel, Module
+from eagre.devices.protocol import dtypes
 
 DTYPES = dtypes.NUMBER - {"bfloat16"}
 # These never look at an item, so they also take strings, which stay in host memory, and variants.

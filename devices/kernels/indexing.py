@@ -8,8 +8,8 @@ part is the slice's length, if that is known although its bounds are operands.
 from collections.abc import Sequence
 from typing import Any
 
-from eagre.devices.dtypes import BOOL, NUMBER, WITH_VARIANTS
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.dtypes import BOOL, NUMBER, WITH_VARIANTS
 
 OPERAND = "operand"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import NUMBER, DType, promote, real_dtype
 from eagre.devices.kernels.floats import inexact_dtype, wide_dtype, working
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.dtypes import NUMBER, DType, promote, real_dtype
 
 _WORTH_PLANNING = 4096  # elements, below which choosing an order of contraction costs more than it saves
 

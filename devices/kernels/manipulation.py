@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import NUMBER, WITH_VARIANTS, DType, promote, type_of
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.dtypes import NUMBER, WITH_VARIANTS, DType, promote, type_of
 
 Axes = int | tuple[int, ...]
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from eagre.devices.dtypes import INTEGER, REAL, DType
 from eagre.devices.kernels.floats import inexact_dtype, working
 from eagre.devices.kernels.registry import Array, Module, kernel, scipy_module
+from eagre.devices.protocol.dtypes import INTEGER, REAL, DType
 
 
 def _rounded(result: Array, x: Array) -> Array:

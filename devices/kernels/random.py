@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.components import Component
-from eagre.devices.dtypes import FLOAT, INTEGER, DType
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.components import Component
+from eagre.devices.protocol.dtypes import FLOAT, INTEGER, DType
 
 
 def _generator(seed: int, counter: int, component: Component | None) -> Any:

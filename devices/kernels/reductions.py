@@ -3,9 +3,9 @@
 import warnings
 from typing import Any
 
-from eagre.devices.dtypes import NUMBER, REAL, STRING, DType, accumulator, real_dtype
 from eagre.devices.kernels.floats import inexact_dtype, wide, wide_dtype
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.dtypes import NUMBER, REAL, STRING, DType, accumulator, real_dtype
 
 
 def _total_dtype(x: Array, dtype: DType | None, precision: int) -> DType:

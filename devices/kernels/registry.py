@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from eagre.devices import dtypes
+from eagre.devices.protocol import dtypes
 
 Array: TypeAlias = Any  # of NumPy or CuPy
 Module: TypeAlias = Any  # numpy or cupy

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from eagre.devices.dtypes import NUMBER, REAL, STRING, promote, type_of
 from eagre.devices.kernels.floats import inexact_dtype, wide
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.dtypes import NUMBER, REAL, STRING, promote, type_of
 
 
 @kernel()

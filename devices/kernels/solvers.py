@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import NUMBER, real_dtype
 from eagre.devices.kernels.floats import complex_dtype, working
 from eagre.devices.kernels.registry import Array, Module, kernel, scipy_module
+from eagre.devices.protocol.dtypes import NUMBER, real_dtype
 
 
 def _adjoint(x: Array) -> Array:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import WITH_VARIANTS
-from eagre.devices.failures import Failure
 from eagre.devices.kernels.registry import Array, Module, kernel
-from eagre.devices.specs import Spec, spec_of
+from eagre.devices.protocol.dtypes import WITH_VARIANTS
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.specs import Spec, spec_of
 
 
 @kernel(WITH_VARIANTS, handles_failures=True)

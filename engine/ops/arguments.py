@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from eagre.devices.dtypes import DType, as_dtype
-from eagre.devices.specs import Spec
-from eagre.engine.context import DeviceRecord, context
-from eagre.engine.tensor import Tensor
+from eagre.devices.protocol.dtypes import DType, as_dtype
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.runtime.context import DeviceRecord, context
 
 Device: TypeAlias = str | DeviceRecord | None
 ShapeLike: TypeAlias = int | Sequence[int | Tensor] | Tensor

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagre.devices import variants
-from eagre.devices.dtypes import WEAK_TYPES, DType, as_dtype, dtype_name, promote
-from eagre.devices.instructions import INLINE_BYTES, RECEIVE
-from eagre.devices.specs import Spec
-from eagre.engine import host_data
-from eagre.engine.context import context
-from eagre.engine.dispatch import apply
-from eagre.engine.eager import Stored
-from eagre.engine.op import Op
+from eagre.devices.protocol import variants
+from eagre.devices.protocol.dtypes import WEAK_TYPES, DType, as_dtype, dtype_name, promote
+from eagre.devices.protocol.instructions import INLINE_BYTES, RECEIVE
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core import host_data
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.eager import Stored
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, joining, numerics
 from eagre.engine.ops.arguments import Device
-from eagre.engine.tensor import Tensor, TensorLike
+from eagre.engine.runtime.context import context
 
 # How many of WEAK_TYPES each kind of dtype holds; "V" is bfloat16.
 _WEAK_TYPES_BY_KIND = {"b": 1, "i": 2, "u": 2, "f": 3, "V": 3, "c": 4}

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagre.devices import dtypes
-from eagre.devices.dtypes import WEAK_TYPES, DType, as_dtype, dtype_name
+from eagre.devices.protocol import dtypes
+from eagre.devices.protocol.dtypes import WEAK_TYPES, DType, as_dtype, dtype_name
+from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import arguments
-from eagre.engine.tensor import Tensor
 
 _KINDS = {
     "bool": dtypes.BOOL,

@@ -3,12 +3,12 @@
 import re
 from collections import Counter
 
-from eagre.devices.dtypes import promote
-from eagre.devices.specs import Shape, Spec
-from eagre.engine.dispatch import apply
-from eagre.engine.op import Op
+from eagre.devices.protocol.dtypes import promote
+from eagre.devices.protocol.specs import Shape, Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops.rules import broadcast
-from eagre.engine.tensor import Tensor, TensorLike
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

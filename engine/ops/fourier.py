@@ -5,15 +5,15 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from eagre.devices.dtypes import FLOAT, as_dtype, dtype_name, real_dtype
 from eagre.devices.kernels.floats import complex_dtype
-from eagre.devices.specs import Spec
-from eagre.engine.dispatch import apply
-from eagre.engine.op import Op
+from eagre.devices.protocol.dtypes import FLOAT, as_dtype, dtype_name, real_dtype
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation, elementwise
 from eagre.engine.ops.arguments import Axes, Device
 from eagre.engine.ops.rules import axes_in, axis_in, one_of
-from eagre.engine.tensor import Tensor, TensorLike
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"]
 Sizes: TypeAlias = Sequence[int] | None

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.dtypes import int64, promote
 from eagre.devices.kernels.indexing import OPERAND
-from eagre.devices.specs import Shape, Spec
-from eagre.engine.dispatch import apply
-from eagre.engine.op import Op
+from eagre.devices.protocol.dtypes import int64, promote
+from eagre.devices.protocol.specs import Shape, Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation
 from eagre.engine.ops.rules import (
     agree,
@@ -22,7 +23,6 @@ from eagre.engine.ops.rules import (
     require_rank,
     resized,
 )
-from eagre.engine.tensor import Tensor, TensorLike
 
 
 def split_key(key: Any, shape: Shape | None) -> tuple[tuple[Any, ...], list[Any]]:

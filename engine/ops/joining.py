@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagre.devices.dtypes import promote
 from eagre.devices.kernels.manipulation import split_sizes
-from eagre.devices.specs import Shape, Spec
-from eagre.engine.dispatch import apply
-from eagre.engine.op import Op
+from eagre.devices.protocol.dtypes import promote
+from eagre.devices.protocol.specs import Shape, Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation
 from eagre.engine.ops.arguments import Axis
 from eagre.engine.ops.rules import axis_in, product, resized
-from eagre.engine.tensor import Tensor, TensorLike
 
 
 def _common_shape(shapes: Sequence[Shape], originals: Sequence[Spec]) -> Shape:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagre.devices.dtypes import dtype_name, promote, real_dtype
 from eagre.devices.kernels.floats import inexact_dtype
-from eagre.devices.specs import Shape, Spec
-from eagre.engine.dispatch import apply
-from eagre.engine.op import Op
+from eagre.devices.protocol.dtypes import dtype_name, promote, real_dtype
+from eagre.devices.protocol.specs import Shape, Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, manipulation, reductions
 from eagre.engine.ops.arguments import Axes
 from eagre.engine.ops.rules import agree, axes_in, axis_in, broadcast, reduced, require_rank
-from eagre.engine.tensor import Tensor, TensorLike
 
 
 def _as_multiplied(x: Spec, transposed: bool) -> Shape:

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from eagre.devices.dtypes import DType, as_dtype
 from eagre.devices.kernels.floats import inexact_dtype
-from eagre.devices.specs import Spec
-from eagre.engine.dispatch import apply
-from eagre.engine.op import Op
+from eagre.devices.protocol.dtypes import DType, as_dtype
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, elementwise
 from eagre.engine.ops.arguments import Axes
 from eagre.engine.ops.rules import axes_in, check_sizes, reduced, require_integers
-from eagre.engine.tensor import Tensor, TensorLike
 
 
 def _activation(x: Spec, *, axis: Any = None) -> Spec:

@@ -7,16 +7,16 @@ import os
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
-from eagre.devices.dtypes import FLOAT, INTEGER, DType, as_dtype, dtype_name
-from eagre.devices.specs import Shape, Spec
-from eagre.engine.context import context
-from eagre.engine.dispatch import apply
-from eagre.engine.op import Op
+from eagre.devices.protocol.dtypes import FLOAT, INTEGER, DType, as_dtype, dtype_name
+from eagre.devices.protocol.specs import Shape, Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, filling
 from eagre.engine.ops.arguments import Device, ShapeLike
 from eagre.engine.ops.rules import check_broadcasts_to, check_sizes, require_rank
-from eagre.engine.scope import current_trace
-from eagre.engine.tensor import Tensor, TensorLike
+from eagre.engine.runtime.context import context
+from eagre.engine.runtime.scope import current_trace
 
 
 def _drawn(first: Spec, second: Spec, seed: Spec, counter: Spec, *, shape: Shape, dtype: DType) -> Spec:

@@ -4,15 +4,15 @@ import builtins
 from collections.abc import Callable
 from typing import Any
 
-from eagre.devices.dtypes import DType, accumulator, bool_, int64, real_dtype
 from eagre.devices.kernels.floats import inexact_dtype
-from eagre.devices.specs import Spec
-from eagre.engine.dispatch import apply
-from eagre.engine.op import Op
+from eagre.devices.protocol.dtypes import DType, accumulator, bool_, int64, real_dtype
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, elementwise
 from eagre.engine.ops.arguments import Axes, Axis
 from eagre.engine.ops.rules import axes_in, axis_in, reduced, resized
-from eagre.engine.tensor import Tensor, TensorLike
 
 
 def _reduction(name: str, result: Callable[[DType], DType], *, needs_items: bool = False) -> Op:

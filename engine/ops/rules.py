@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from eagre.devices.specs import Shape, Spec
+from eagre.devices.protocol.specs import Shape, Spec
 
 
 def same(x: Spec, *others: Spec, **attrs: Any) -> Spec:

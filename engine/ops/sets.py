@@ -2,15 +2,15 @@
 
 from typing import Literal, NamedTuple
 
-from eagre.devices.dtypes import bool_, int64
 from eagre.devices.kernels.floats import inexact_dtype
-from eagre.devices.specs import Spec
-from eagre.engine.dispatch import apply
-from eagre.engine.op import Op
+from eagre.devices.protocol.dtypes import bool_, int64
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, indexing
 from eagre.engine.ops.arguments import Axis
 from eagre.engine.ops.rules import check_sizes, one_of, require_integers
-from eagre.engine.tensor import Tensor, TensorLike
 
 
 class ListDiff(NamedTuple):

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagre.devices.errors import FailedPreconditionError
 from eagre.devices.kernels.state import check_assignable
-from eagre.devices.specs import Spec
-from eagre.engine import traps
-from eagre.engine.dispatch import apply
-from eagre.engine.lane import Group
-from eagre.engine.op import Op
-from eagre.engine.planning import Beside
-from eagre.engine.tensor import Tensor
+from eagre.devices.protocol.errors import FailedPreconditionError
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.op import Op
+from eagre.engine.client.queues import Group
+from eagre.engine.core import pitfalls
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.planning import Beside
+from eagre.engine.core.tensor import Tensor
 
 
 def _read_uninitialized() -> Spec:
@@ -38,9 +38,9 @@ def conformed(new: Tensor, spec: Spec, old: Any, sources: Sequence[Any]) -> Tens
     if spec.complete and new._spec.complete and new._spec == spec:
         return new
     like = () if spec.complete else (old,)
-    beside = old if like and type(old._value.kind.lane) is Group else new
+    beside = old if like and type(old._value.kind.queue) is Group else new
     result = apply(CONFORM, new, *like, spec=spec, device=Beside(beside._value.kind))
     for source in sources:
         dtype = source._spec.dtype if isinstance(source, Tensor) else getattr(source, "dtype", None)
-        traps.warn_if_narrowed(dtype, spec.dtype)
+        pitfalls.warn_if_narrowed(dtype, spec.dtype)
     return result

@@ -3,8 +3,8 @@
 from functools import partial
 
 from eagre.devices.kernels.elementwise import UFUNCS, ufunc_result
-from eagre.devices.specs import Spec
-from eagre.engine.op import Op
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.op import Op
 from eagre.engine.ops.rules import broadcast
 
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from numpy import newaxis
 
 from eagre import collective, debug, errors, fft, linalg, nn, random, testing
-from eagre.devices import dtypes as _dtypes
-from eagre.devices.dtypes import bool_ as bool
-from eagre.devices.dtypes import (
+from eagre.devices.protocol import dtypes as _dtypes
+from eagre.devices.protocol.dtypes import bool_ as bool
+from eagre.devices.protocol.dtypes import (
     complex64,
     complex128,
     float16,
@@ -25,19 +25,14 @@ from eagre.devices.dtypes import (
     uint64,
     variant,
 )
-from eagre.devices.variants import register_variant
-from eagre.engine.context import Context, context, init, shutdown
-from eagre.engine.control import async_clear_error, async_wait, cancel
-from eagre.engine.custom_ops import custom_op
-from eagre.engine.debugging.profiling import profile
-from eagre.engine.files import load, parse_tensor, save, serialize_tensor
-from eagre.engine.functions.by_hand import Graph, placeholder
-from eagre.engine.functions.control_flow import cond, while_loop
-from eagre.engine.functions.function import function
-from eagre.engine.functions.listing import collect_graphs
-from eagre.engine.gradients.transforms import grad, value_and_grad
-from eagre.engine.habits import missing as _missing
-from eagre.engine.inspection import __array_namespace_info__
+from eagre.devices.protocol.variants import register_variant
+from eagre.engine.base.shapes import TensorShape, TensorSpec
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.frontend.control import async_clear_error, async_wait, cancel
+from eagre.engine.frontend.files import load, parse_tensor, save, serialize_tensor
+from eagre.engine.frontend.inspection import __array_namespace_info__
+from eagre.engine.frontend.suggestions import missing as _missing
+from eagre.engine.frontend.trees import get, tree_map
 from eagre.engine.ops.creation import asarray, constant, convert_to_matching, from_dlpack, from_object_ref
 from eagre.engine.ops.data_types import can_cast, finfo, iinfo, isdtype, result_type
 from eagre.engine.ops.einsum import einsum
@@ -188,12 +183,17 @@ from eagre.engine.ops.sets import (
     unique_inverse,
     unique_values,
 )
-from eagre.engine.parallel.device import ParallelDevice
-from eagre.engine.scope import device, executing_eagerly, init_scope, synchronous
-from eagre.engine.shapes import TensorShape, TensorSpec
-from eagre.engine.tensor import Tensor
-from eagre.engine.trees import get, tree_map
-from eagre.engine.variable import Variable
+from eagre.engine.runtime.context import Context, context, init, shutdown
+from eagre.engine.runtime.scope import device, executing_eagerly, init_scope, synchronous
+from eagre.engine.tools.debugging.profiling import profile
+from eagre.engine.transforms.custom_ops import custom_op
+from eagre.engine.transforms.functions.by_hand import Graph, placeholder
+from eagre.engine.transforms.functions.control_flow import cond, while_loop
+from eagre.engine.transforms.functions.function import function
+from eagre.engine.transforms.functions.listing import collect_graphs
+from eagre.engine.transforms.gradients.transforms import grad, value_and_grad
+from eagre.engine.transforms.parallel.device import ParallelDevice
+from eagre.engine.transforms.variable import Variable
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"

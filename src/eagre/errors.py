@@ -1,6 +1,6 @@
 """The exceptions that a failed op raises."""
 
-from eagre.devices.errors import (
+from eagre.devices.protocol.errors import (
     CancelledError,
     DeadlineExceededError,
     FailedPreconditionError,

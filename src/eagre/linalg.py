@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from eagre.engine.habits import missing as _missing
+from eagre.engine.frontend.suggestions import missing as _missing
 from eagre.engine.ops.einsum import outer
 from eagre.engine.ops.linear_algebra import (
     cross,

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from eagre.engine.habits import missing as _missing
+from eagre.engine.frontend.suggestions import missing as _missing
 from eagre.engine.ops.random import Generator, integers, normal, permutation, uniform
 
 __all__ = ["Generator", "integers", "normal", "permutation", "uniform"]

@@ -1,6 +1,6 @@
 """Helpers for testing programs that use eagre."""
 
-from eagre.engine.testing.assertions import assert_close, assert_equal
-from eagre.engine.testing.faults import kill_device, kill_scheduler
+from eagre.engine.tools.testing.assertions import assert_close, assert_equal
+from eagre.engine.tools.testing.faults import kill_device, kill_scheduler
 
 __all__ = ["assert_close", "assert_equal", "kill_device", "kill_scheduler"]

@@ -72,7 +72,7 @@ def test_a_cancelled_op_stays_so_if_the_device_dies_before_it_can_say_so(tmp_pat
             dropped = running + 1
             now.world.clock.sleep(2)
         eg.cancel()
-        (cancellation,) = eg.context()._lane(running.device).cancellations
+        (cancellation,) = eg.context()._queue(running.device).cancellations
         assert cancellation.call.reply.done(5)
         cancellation.call.reply.ref.lose(0)
         for _ in range(2):

@@ -14,16 +14,18 @@ from clockwork import Clockwork, Queue, promise_class
 from eagre.actors import scheduler
 from eagre.actors.nodes import devices_of
 from eagre.actors.scheduler_state import OpsFailed, SchedulerState
-from eagre.devices import imports, snapshots
-from eagre.devices.answers import unpack
-from eagre.devices.errors import FailedPreconditionError, UnavailableError
-from eagre.devices.hardware import Hardware
-from eagre.devices.network import LostObjectError
-from eagre.devices.service import CONTROL_METHODS, Service
-from eagre.devices.trail import Trail
-from eagre.engine import history, promise, runtime, sender
+from eagre.devices.backends.hardware import Hardware
+from eagre.devices.execution.progress import Progress
+from eagre.devices.protocol.answers import unpack
+from eagre.devices.protocol.errors import FailedPreconditionError, UnavailableError
+from eagre.devices.protocol.network import LostObjectError
+from eagre.devices.server import imports, snapshots
+from eagre.devices.server.service import CONTROL_METHODS, Service
+from eagre.engine.base import promise
+from eagre.engine.client import history, sender
+from eagre.engine.client.recovery import checkpoints, supervisor
 from eagre.engine.ops import creation
-from eagre.engine.recovery import checkpoints, supervisor
+from eagre.engine.runtime import runtime
 
 HEAD, WORKER = "head", "worker"
 SMALL = 64  # bytes that count as large here
@@ -137,7 +139,7 @@ class Network:
 
 
 class Running:
-    """The trail's word for the running op. Before each op, anything may happen."""
+    """The progress's word for the running op. Before each op, anything may happen."""
 
     def __init__(self, actor, word):
         self._actor, self._word = actor, word
@@ -254,9 +256,9 @@ class World:
         name, node = str(options.info.name), options.info.node.id
 
         def make(actor):
-            trail = Trail.at(self._folder / "-".join(map(str, (options.owner, *options.info.name, node))))
-            trail.running = Running(actor, trail.running)
-            return Service(Hardware(None), Network(actor, self.scheduler), options.owner, trail, options.loss)
+            progress = Progress.at(self._folder / "-".join(map(str, (options.owner, *options.info.name, node))))
+            progress.running = Running(actor, progress.running)
+            return Service(Hardware(None), Network(actor, self.scheduler), options.owner, progress, options.loss)
 
         if name in self.devices:
             self.devices[name].kill()

@@ -1,0 +1,31 @@
+"""Lends object references to a device as plain bytes, unknown to Ray's reference counting.
+
+Ray's accounts of a borrower cost as much as the call that carries the reference. They are needless here, as the client
+holds each reference until the batch that imports it has finished.
+"""
+
+import pickle
+from typing import Any
+
+from ray._private.serialization import _object_ref_deserializer
+from ray._private.worker import global_worker
+
+from eagre.devices.server.imports import Source
+
+_worker: Any = global_worker
+
+
+def lend(sources: dict[int, Source]) -> bytes | dict[int, Source]:
+    if not all(source.is_ours for source in sources.values()):  # a user's object may hold references itself
+        return sources
+    describe = _worker.core_worker.serialize_object_ref  # with the value itself, if that is small and ready
+    return pickle.dumps([(id, s.ref.binary(), *describe(s.ref)[1:], s.renewable) for id, s in sources.items()])
+
+
+def borrow(lent: bytes | dict[int, Source] | None) -> dict[int, Source] | None:
+    if not isinstance(lent, bytes):
+        return lent
+    return {
+        id: Source(_object_ref_deserializer(binary, "", owner, status, None), renewable, is_ours=True)
+        for id, binary, owner, status, renewable in pickle.loads(lent)
+    }

@@ -1,0 +1,101 @@
+"""What the scheduler knows of guests: users' tasks and actors that run ops on a context's devices.
+
+Only the owner starts actors, and nobody can call it. So it asks now and then what the guests need.
+"""
+
+from collections.abc import Container, MutableMapping
+from typing import NamedTuple, TypeAlias
+
+from eagre.actors.unread_failures import Ledger
+from eagre.devices.protocol.failures import Failure
+
+Unread: TypeAlias = tuple[Failure, int]  # a client's earliest unread failure, and how many it has
+
+
+class GuestArrived(NamedTuple):
+    client: str
+    stays: bool  # it is an actor, and not a task
+
+
+class GuestLeft(NamedTuple):
+    """Told by the guest, and by each device that has freed its values."""
+
+    client: str
+
+
+class TaskEnded(NamedTuple):
+    """The guest stays for its worker's next task, which must not get the failures of ops with lower ids."""
+
+    client: str
+    below: int
+
+
+class DevicesAsked(NamedTuple):
+    """Answered with the owner's `DeviceInfo`s."""
+
+
+class DeviceWanted(NamedTuple):
+    """Answered with the device's `DeviceStarted`, or `None` while it is not running."""
+
+    device: str
+
+
+class OrdersAsked(NamedTuple):
+    """Answered with `Orders`."""
+
+    last: bool = False  # the context is closing, so no guest will read anything any more
+
+
+class Orders(NamedTuple):
+    devices: tuple[str, ...]  # to start
+    unread: tuple[Unread, ...]  # to report; each is handed out once
+    tasks: int  # how many guests are expected to leave soon
+
+
+GuestEvent: TypeAlias = GuestArrived | GuestLeft | TaskEnded | DevicesAsked | DeviceWanted | OrdersAsked
+QUESTIONS = DevicesAsked, DeviceWanted, OrdersAsked
+
+
+class GuestBook:
+    def __init__(self, ledgers: MutableMapping[str, Ledger], running: Container[str]) -> None:
+        self._ledgers, self._running = ledgers, running
+        self._guests: dict[str, bool] = {}
+        self._ended_below: dict[str, int] = {}
+        self._wanted: set[str] = set()
+        self._unread: list[Unread] = []
+
+    def arrive(self, client: str, stays: bool) -> None:
+        self._guests[client] = stays
+
+    def leave(self, client: str) -> None:
+        self._guests.pop(client, None)
+        self._ended_below.pop(client, None)
+        ledger = self._ledgers.pop(client, None)
+        if ledger is not None and (failure := ledger.earliest()) is not None:
+            self._unread.append((failure, len(ledger)))
+
+    def end_task(self, client: str, below: int) -> None:
+        self._ended_below[client] = below
+        self.take_over(client)
+
+    def take_over(self, client: str) -> None:
+        """Moves the failures of a client's ended tasks from its ledger to the owner's orders."""
+        if client not in self._ended_below or (ledger := self._ledgers.get(client)) is None:
+            return
+        ids = [id for id in ledger.unread_ids() if id < self._ended_below[client]]
+        if ids and (failure := ledger.earliest()) is not None:
+            self._unread.append((failure, len(ids)))
+        for id in ids:
+            ledger.mark_read(id)
+
+    def want(self, device: str) -> None:
+        if device not in self._running:
+            self._wanted.add(device)
+
+    def orders(self, last: bool) -> Orders:
+        for client in list(self._guests) if last else ():
+            self.leave(client)
+        devices = tuple(sorted(device for device in self._wanted if device not in self._running))
+        orders = Orders(devices, tuple(self._unread), sum(not stays for stays in self._guests.values()))
+        self._wanted, self._unread = set(), []
+        return orders

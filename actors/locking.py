@@ -1,0 +1,34 @@
+"""A device has one thread for its owner and one for all guests. They take turns, as they share its memory."""
+
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from eagre.devices.protocol.network import Network
+
+
+def in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def take_turn(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._turn:
+            return method(self, *args, **kwargs)
+
+    return take_turn
+
+
+class Yielding:
+    """The network for a thread whose turn it is. It stands aside while it waits, maybe for the other's result."""
+
+    def __init__(self, network: Network, turn: threading.Lock) -> None:
+        self._network, self._turn = network, turn
+
+    def get(self, ref: Any, timeout: float) -> Any:
+        self._turn.release()
+        try:
+            return self._network.get(ref, timeout)
+        finally:
+            self._turn.acquire()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._network, name)

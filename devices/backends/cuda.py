@@ -1,0 +1,91 @@
+"""A real GPU, through CuPy. Only its own device actor imports this."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from eagre.devices.backends.compiler.gpu import GpuKernel
+from eagre.devices.backends.cuda_graphs import Replay, is_capturable
+from eagre.devices.backends.hardware import Hardware
+from eagre.devices.kernels import KernelSet, gpu
+from eagre.devices.memory.allocator import Memory
+from eagre.devices.protocol.programs import Program
+from eagre.devices.protocol.specs import Spec
+
+
+class CudaMemory(Memory):
+    """CuPy's pool reuses the buffers. It has no peak, so every allocation, a kernel's own too, passes here."""
+
+    def __init__(self, limit: int | None) -> None:
+        super().__init__(limit or cupy.cuda.runtime.memGetInfo()[1])
+        self._cupy_pool = cupy.get_default_memory_pool()
+        self._cupy_pool.set_limit(size=self.limit)
+        cupy.cuda.set_allocator(self._malloc)
+
+    def _malloc(self, size: int) -> Any:
+        pointer = self._cupy_pool.malloc(size)
+        self.peak = max(self.peak, self._cupy_pool.used_bytes())
+        return pointer
+
+    def allocate(self, spec: Spec) -> Any:
+        return cupy.empty(spec.shape, spec.dtype)
+
+    def recycle(self, root: Any) -> None:
+        """Dropping an array returns its buffer to CuPy's pool."""
+
+    def stats(self) -> dict[str, int]:
+        return super().stats() | {"cached": self._cupy_pool.free_bytes()}
+
+
+class CudaGpu(Hardware):
+    has_own_memory = True
+
+    def __init__(self, memory_limit: int | None) -> None:
+        super().__init__(memory_limit)
+        self.kernels = KernelSet(cupy, gpu.kernels())
+        self.memory = CudaMemory(memory_limit)
+        self._capturing = False
+
+    def prepare_thread(self) -> None:
+        cupyx.seterr(linalg="raise")  # or a singular matrix gives NaN in silence; only linear algebra waits for it
+
+    def shortcut(self, program: Program, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
+        if not is_capturable(program):
+            return None
+        self._capturing = True
+        try:
+            return Replay(cupy, run, inputs)
+        except Exception:  # the program still runs launch by launch
+            return None
+        finally:
+            self._capturing = False
+
+    def can_compile(self) -> bool:
+        return True
+
+    def compile(self, body: Program) -> Callable[..., list[Any]]:
+        return GpuKernel(body)
+
+    def to_device(self, array: Any) -> Any:
+        return cupy.asarray(array)  # CuPy stages it in pinned memory, and does not wait for the copy
+
+    def to_host(self, array: Any) -> Any:
+        if not isinstance(array, cupy.ndarray):  # a variant may keep some of its arrays on the host
+            return np.asarray(array)
+        if array.size == 0:
+            return np.empty(array.shape, array.dtype)
+        return array.get(out=cupyx.empty_pinned(array.shape, array.dtype))
+
+    def synchronize(self) -> None:
+        if self._capturing:  # CUDA forbids it then, and the capture began with a wait of its own
+            return
+        try:
+            cupy.cuda.runtime.deviceSynchronize()
+        except cupy.cuda.runtime.CUDARuntimeError as error:  # it is sticky: only a new process can go on
+            print(f"eagre: this GPU device ends after a CUDA error: {error}", file=sys.stderr, flush=True)
+            os._exit(1)

@@ -1,0 +1,1 @@
+"""The interpreter, and the pipeline that plans its work."""

@@ -1,0 +1,82 @@
+"""The kernels that a client sends: programs, and users' functions, which must not touch the device's buffers."""
+
+import pickle
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.execution import calls
+from eagre.devices.kernels.registry import Array, Kernel, Module
+from eagre.devices.protocol import components, pickling, variants
+from eagre.devices.protocol.dtypes import WITH_VARIANTS, as_dtype
+from eagre.devices.protocol.instructions import Step
+from eagre.devices.protocol.programs import CALL
+from eagre.devices.protocol.specs import Spec
+
+
+class CustomKernels:
+    def __init__(self) -> None:
+        self._functions: dict[str, Any] = {}  # packed until first used
+        self.components: dict[str, components.Component] = {}  # by the name of the parallel device
+
+    def define(self, key: str, definition: bytes) -> None:
+        if key.startswith(components.DEFINITION):
+            component = components.defined(key, definition)
+            self.components[component.group] = component
+        else:
+            self._functions.setdefault(key, definition)
+
+    def forget(self, key: str) -> None:
+        self._functions.pop(key, None)
+
+    def exposes_inputs(self, step: Step) -> bool:
+        """Whether users' code may see the step's inputs, and so keep them."""
+        return self._open(str(step.custom)).has_custom_ops if step.op == CALL else calls.runs_custom_ops(step)
+
+    def find(self, step: Step) -> Kernel:
+        if step.op == CALL:
+            return Kernel(partial(calls.call, loaded=self._open(str(step.custom))), may_view=True, runs_programs=True)
+        return Kernel(partial(self._run, str(step.custom), step.outputs), WITH_VARIANTS)
+
+    def _open(self, key: str) -> Any:
+        if type(self._functions[key]) is bytes:
+            self._functions[key] = pickling.unpack(self._functions[key])
+        return self._functions[key]
+
+    def _run(
+        self, key: str, outputs: tuple[Spec, ...], xp: Module, *inputs: Array, attributes: bytes, **unused: int
+    ) -> list[Array]:
+        function, count = self._open(key), len(outputs)
+        try:
+            result = function(*map(_read_only, inputs), **pickle.loads(attributes))
+        except (SystemExit, KeyboardInterrupt) as error:  # one op must not take the device with it
+            raise RuntimeError(f"the kernel raised {error!r}").with_traceback(error.__traceback__) from None
+        several = isinstance(result, tuple) and not variants.holds_variants(result)
+        results = list(result) if several or (count > 1 and isinstance(result, list | tuple)) else [result]
+        if len(results) != count:
+            raise ValueError(
+                f"the kernel returned {len(results)} outputs, not {count}; declare them with infer= or outputs="
+            )
+        return [_own_array(xp, value, spec) for value, spec in zip(results, outputs, strict=True)]
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    if isinstance(view, np.ndarray):  # CuPy has no such flag
+        view.flags.writeable = False
+    return view
+
+
+def _own_array(xp: Module, value: Any, declared: Spec) -> Array:
+    """A copy, since the kernel may keep what it returned and change it later."""
+    if value is None:
+        raise TypeError("the kernel returned None; an op needs a result")
+    if variants.holds_variants(value):
+        return variants.as_variant_array(value)
+    if not isinstance(value, xp.ndarray):
+        value = np.asarray(value, None if hasattr(value, "dtype") else declared.dtype)
+    dtype = as_dtype(value.dtype)
+    if dtype.kind == "O":
+        return variants.as_variant_array(value)
+    return (np if dtype.hasobject else xp).array(value, dtype)

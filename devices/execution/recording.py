@@ -1,0 +1,105 @@
+"""Times a client's ops on a device, and follows its memory and transfers, while a profile is open."""
+
+from __future__ import annotations
+
+import time
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter, length_hint
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any
+
+from eagre.devices.backends.transfers import DIRECTIONS
+from eagre.devices.protocol.instructions import STEP, Entry
+
+if TYPE_CHECKING:  # a client imports this module too, and must start quickly
+    from eagre.devices.backends.hardware import Hardware
+
+MAX_SPANS = 200_000  # for the timeline; the totals count every op
+_MAX_POINTS = 16_384
+
+
+class Series:
+    """A quantity over time, in bounded memory. Thinning keeps each interval's highest and last value."""
+
+    def __init__(self, now: int, value: int) -> None:
+        self.points = [(now, value)]
+
+    @property
+    def last(self) -> int:
+        return self.points[-1][1]
+
+    def add(self, now: int, value: int) -> None:
+        if value != self.points[-1][1]:
+            self.points.append((now, value))
+            if len(self.points) > _MAX_POINTS:
+                self.points = self.thinned(_MAX_POINTS // 8)
+
+    def thinned(self, intervals: int) -> list[tuple[int, int]]:
+        first, *later = self.points
+        width = (self.points[-1][0] - first[0]) // intervals + 1
+        groups = (list(group) for _, group in groupby(later, lambda point: (point[0] - first[0]) // width))
+        return [first, *(point for group in groups for point in sorted({max(group, key=itemgetter(1)), group[-1]}))]
+
+
+class Recording:
+    """Times are nanoseconds on this process's clock; adding `offset` gives the time of day."""
+
+    def __init__(self, memory: int) -> None:
+        self.end = now = perf_counter_ns()
+        self.offset = time.time_ns() - now
+        self.steps: dict[bytes, list[int]] = {}  # each one's number, runs, and time less that of the ops inside it
+        self.spans = array("q")  # a step's number, the start and the duration, for each run
+        self.memory = Series(now, memory)
+        self.transferred = {direction: Series(now, 0) for direction in DIRECTIONS}
+        self.transfers = dict.fromkeys(DIRECTIONS, 0)
+
+
+class Recorder:
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self._inside = 0  # the time of the ops that the running op has called
+        self.recording = Recording(hardware.memory.current)
+
+    def timed(self, entries: Sequence[Entry], remaining: Iterator[Entry]) -> Iterator[Any]:
+        """Passes an executor its entries, so an op's time is that until it asks for the next."""
+        memory, series = self._hardware.memory, self.recording.memory
+        for entry in remaining:
+            if isinstance(entry, int):
+                yield entry
+                continue
+            position = len(entries) - length_hint(remaining) - 1
+            outer, self._inside, start = self._inside, 0, perf_counter_ns()
+            series.add(start, memory.current)
+            try:
+                yield entry
+            finally:
+                self._hardware.synchronize()
+                end = perf_counter_ns()
+                self._credit(entries[position : len(entries) - length_hint(remaining)], start, end - start)
+                self._inside = outer + end - start
+                series.add(end, memory.current)
+        series.add(perf_counter_ns(), memory.current)
+
+    def finish(self) -> Recording:
+        self.recording.end = perf_counter_ns()
+        return self.recording
+
+    def note_transfer(self, direction: str, nbytes: int) -> None:
+        series = self.recording.transferred[direction]
+        series.add(perf_counter_ns(), series.last + nbytes)
+        self.recording.transfers[direction] += 1
+
+    def _credit(self, done: Sequence[Entry], start: int, duration: int) -> None:
+        """Ops that ran fused, block by block, share their time equally."""
+        steps, spans = self.recording.steps, self.recording.spans
+        codes = [entry[STEP] for entry in done if not isinstance(entry, int)]
+        share = duration // len(codes)
+        for code in codes:
+            totals = steps.get(code) or steps.setdefault(code, [len(steps), 0, 0])
+            totals[1] += 1
+            totals[2] += share - self._inside
+            if len(spans) < 3 * MAX_SPANS:
+                spans.extend((totals[0], start, share))
+            start += share

@@ -1,0 +1,1 @@
+"""A device's values, their buffers, and the accounting of its memory."""

@@ -1,0 +1,128 @@
+"""A device's memory: exact accounts, who owns each buffer, and a pool of buffers to use again."""
+
+import ctypes
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.protocol.errors import ResourceExhaustedError
+from eagre.devices.protocol.specs import Spec
+
+LARGE = 64 * 1024  # below this, malloc is as quick as a pool
+CACHED = 4 << 20  # up to this size, the few arrays of a loop stay in the cache
+_POOL_BUFFERS = 64
+_POOL_SIZES = 4096
+_POOL_SHARE = 8  # the pool keeps at most this fraction of the limit
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_pages() -> None:
+    """Stops glibc from unmapping a kernel's temporaries, as touching fresh pages costs ten times an op on them.
+
+    These are the greatest values to which glibc raises the two thresholds by itself.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+class Buffer:
+    """An allocation, and the number of values that are it or views of it."""
+
+    __slots__ = ("nbytes", "on_host", "owners", "reusable", "root", "upload")
+
+    def __init__(self, root: Any, nbytes: int, *, reusable: bool, on_host: bool = False) -> None:
+        self.root = root
+        self.on_host = on_host  # a GPU keeps it outside its own memory
+        self.nbytes = nbytes  # that count towards the device's memory
+        self.reusable = reusable  # false once anything outside the executor may hold or share it
+        self.owners = 0
+        self.upload: int | None = None  # the id under which it came from the client, who still has a copy
+
+
+def root_of(array: Any) -> Any:
+    """The array whose memory `array` is or views."""
+    while isinstance(array.base, type(array)):
+        array = array.base
+    return array
+
+
+def is_sliver(view_bytes: int, buffer_bytes: int) -> bool:
+    """Whether a view is copied, so that it does not keep its whole buffer alive."""
+    return 2 * view_bytes < buffer_bytes
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"
+
+
+class Memory:
+    """Counts the bytes of live values, and keeps freed buffers because fresh pages are slow to touch."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.current = 0
+        self.peak = 0
+        self._pool: list[Any] = []  # oldest first
+        self._pooled = 0
+        self._lent: Counter[int] = Counter()  # how many buffers of each size `allocate` has handed out
+
+    def require(self, nbytes: int) -> None:
+        """Fails the op that would take the device past its limit."""
+        if self.current + nbytes > self.limit:
+            raise ResourceExhaustedError(
+                f"out of memory: it needs {format_bytes(nbytes)}, and {format_bytes(self.current)} "
+                f"of the device's {format_bytes(self.limit)} are in use"
+            )
+        if self.current + nbytes + self._pooled > self.limit:
+            self._trim(self.limit - self.current - nbytes)
+
+    def charge(self, nbytes: int) -> None:
+        """Counts a new buffer, or fails if there is no room for it."""
+        self.require(nbytes)
+        self.current += nbytes
+        if self.current > self.peak:
+            self.peak = self.current
+
+    def allocate(self, spec: Spec) -> Any:
+        """An uninitialized C-ordered array, in a pooled buffer if one has the size."""
+        nbytes = spec.nbytes
+        if len(self._lent) > _POOL_SIZES:
+            self._lent.clear()
+        self._lent[nbytes] += 1
+        for position in range(len(self._pool) - 1, -1, -1):
+            if self._pool[position].nbytes == nbytes:
+                self._pooled -= nbytes
+                return np.ndarray(spec.shape, spec.dtype, self._pool.pop(position))
+        return np.empty(spec.shape, spec.dtype)
+
+    def release(self, buffer: Buffer) -> None:
+        """Drops one owner."""
+        buffer.owners -= 1
+        if buffer.owners == 0:
+            self.current -= buffer.nbytes
+            if buffer.reusable:
+                self.recycle(buffer.root)
+
+    def recycle(self, root: Any) -> None:
+        """Takes back no more than it has lent, or a kernel that allocates for itself would never get warm memory."""
+        if self._lent[root.nbytes] and root.nbytes >= LARGE and root.flags.c_contiguous:
+            self._lent[root.nbytes] -= 1
+            self._pool.append(root)
+            self._pooled += root.nbytes
+            self._trim(min(self.limit // _POOL_SHARE, self.limit - self.current))
+
+    def stats(self) -> dict[str, int]:
+        return {"current": self.current, "peak": self.peak, "cached": self._pooled, "limit": self.limit}
+
+    def reset_peak(self) -> None:
+        self.peak = self.current
+
+    def _trim(self, room: int) -> None:
+        while self._pool and (self._pooled > room or len(self._pool) > _POOL_BUFFERS):
+            self._pooled -= self._pool.pop(0).nbytes

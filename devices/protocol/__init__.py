@@ -1,0 +1,1 @@
+"""What a client and a device both speak: dtypes, specs, errors, instructions and programs."""

@@ -1,0 +1,44 @@
+"""How a device's answers travel. Small ones go as bytes, which pass Ray's serializer untouched."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.protocol.instructions import INLINE_BYTES, Request
+
+
+class _Large(list[Any]):
+    """Ray pickles this whole. A plain list it takes apart with msgpack, and long ones came back mixed up."""
+
+
+def pack(answer: Any, request: Request | None) -> Any:
+    if answer is None or request is None or request.method in ("publish", "snapshot"):
+        return answer
+    if request.method == "export":
+        return _in_parts([answer]) if _is_plain(answer) and answer.nbytes < INLINE_BYTES else answer
+    if request.method != "fetch":
+        return pickle.dumps((answer, False), 5)
+    if sum([value.nbytes for value in answer]) > INLINE_BYTES:
+        return _Large(answer)
+    return _in_parts(answer)
+
+
+def _in_parts(answer: list[Any]) -> bytes:
+    """Pickling an array takes ten times as long as pickling its parts."""
+    return pickle.dumps(([(a.shape, a.dtype.str, a.tobytes()) if _is_plain(a) else a for a in answer], True), 5)
+
+
+def unpack(packed: Any) -> Any:
+    if type(packed) is not bytes:
+        return packed
+    answer, has_parts = pickle.loads(packed)
+    return [np.ndarray(*item) if type(item) is tuple else item for item in answer] if has_parts else answer
+
+
+def unpack_export(packed: Any) -> Any:
+    return unpack(packed)[0] if type(packed) is bytes else packed
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biufc"

@@ -1,0 +1,94 @@
+"""What a client sends to a device.
+
+A batch is a list of entries in program order, and at most one request, answered after them.
+An entry is either an id, which frees that value, or a record, a flat tuple of atoms:
+
+    (queue, step, output id, operand, operand, ...)
+
+`queue` numbers the device for the client. `step` is a pickled `Step`: all that stays the same when a
+line runs again. Pickle stores it once per batch, so a batch stands alone, needs no table on the device,
+and serves unchanged as the provenance log. An operand is an input's id or, for a Python scalar, the
+scalar itself. An op with several outputs takes consecutive ids.
+"""
+
+import pickle
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
+
+from eagre.devices.protocol.failures import Diagnosis, Site
+from eagre.devices.protocol.specs import Spec
+
+Record: TypeAlias = tuple[Any, ...]
+Entry: TypeAlias = Record | int
+QUEUE, STEP, OUTPUT, OPERANDS = range(4)
+
+RECEIVE = "receive"  # the op whose value rides beside the batch, as an object reference
+INLINE_BYTES = 100 * 1024  # Ray sends larger objects through its store
+
+
+class Role(Enum):
+    """What an operand in a record is."""
+
+    VALUE = 0  # the id of a value on this device
+    IMMEDIATE = 1  # the operand itself
+    REMOTE = 2  # the id of a value on another device, kept for provenance
+
+
+class Step(NamedTuple):
+    """One op, as issued by one source line on inputs of one spec."""
+
+    op: str
+    attrs: dict[str, Any]
+    roles: tuple[Role, ...]
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    device: str
+    reason: str
+    site: Site
+    late: tuple[str, ...] = ()  # attributes whose values are the last operands, such as a tensor's shape
+    refusal: Diagnosis | None = None  # set if the client already saw that the op must fail
+    on_host: bool = False  # on a GPU, its outputs stay in host memory
+    custom: str | None = None  # the key of a custom op's kernel, which was sent ahead
+    impure: bool = False  # running it twice is not the same as running it once
+
+    @property
+    def is_upload(self) -> bool:
+        return self.op == RECEIVE and self.attrs.get("origin") == "constant"
+
+    def encode(self) -> bytes:
+        return pickle.dumps(self, 5)
+
+    @staticmethod
+    def decode(code: bytes) -> "Step":
+        return pickle.loads(code)
+
+
+class Request(NamedTuple):
+    """A question at the end of a batch: the name of a method of `Stream`, and its arguments."""
+
+    method: str
+    args: tuple[Any, ...] = ()
+
+
+class Batch(NamedTuple):
+    client: str
+    number: int
+    entries: list[Any]  # before it is encoded, it may also hold bundles
+    request: Request | None = None
+    definitions: dict[str, bytes] | None = None  # of the kernels and variants that the device lacks, by key
+    forgotten: tuple[str, ...] = ()  # the keys of kernels that no later batch uses
+
+    def encode(self, *, bundled: bool = False) -> bytes:
+        return pickle.dumps((bundled, *self[:3], self.request and tuple(self.request), *self[4:]), 5)
+
+    @staticmethod
+    def decode(payload: bytes) -> "Batch":
+        bundled, client, number, entries, request, *kernels = pickle.loads(payload)
+        if bundled:
+            entries = [entry for part in entries for entry in (pickle.loads(part) if type(part) is bytes else [part])]
+        return Batch(client, number, entries, request and Request(*request), *kernels)
+
+
+def bundle(entries: list[Entry]) -> bytes:
+    """Entries that several devices get, pickled once for all."""
+    return pickle.dumps(entries, 5)

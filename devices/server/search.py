@@ -1,0 +1,287 @@
+"""Runs logged ops again, one by one and apart from the live values, to find the first that made a NaN or infinity.
+
+Each value carries the earliest finding among the ops behind it. So a NaN elsewhere in a traced function, or in a
+variable's earlier value, is not blamed.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eagre.devices.execution.calls import entering_loop, next_counter, truth
+from eagre.devices.execution.executor import Executor
+from eagre.devices.execution.prepared import PreparedSteps
+from eagre.devices.kernels.elementwise import UFUNCS
+from eagre.devices.memory.store import Store
+from eagre.devices.protocol import errors, pickling
+from eagre.devices.protocol.dtypes import INEXACT, dtype_name
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Record, Role, Step
+from eagre.devices.protocol.network import Network
+from eagre.devices.protocol.programs import CALL, COND, FUSED, WHILE, Program
+from eagre.devices.server.imports import Imports
+from eagre.devices.server.search_messages import DROPPED, Finding, SearchRequest, SearchSetup, earliest
+from eagre.devices.server.snapshots import restore
+
+_CIRCUMSTANCES = (errors.CancelledError, errors.ResourceExhaustedError, errors.UnavailableError)
+
+
+class _Cell(NamedTuple):
+    value: Any  # an array, a failure, or None if it could not be replayed
+    finding: Finding | None
+    on_host: bool = False
+
+
+class _CallFailed(Exception):
+    def __init__(self, cell: _Cell) -> None:
+        self.cell = cell
+
+
+class Search:
+    def __init__(self, owner: Executor, network: Network, setup: SearchSetup) -> None:
+        """`owner` has the client's live values, which stand in for those that cannot be replayed."""
+        self._owner, self._network, self._imports = owner, network, Imports(network)
+        self._definitions, self._saved, self._cancelled, self._nan_only = setup
+        self._executor = Executor(owner.client, owner.hardware)
+        self._executor.define(self._definitions)
+        self._ufuncs = PreparedSteps(owner.hardware)
+        self._cells: dict[int, _Cell] = {}
+        self._steps: dict[bytes, Step] = {}
+        self._programs: dict[str, Program] = {}
+        self._listings: dict[int, tuple[list[bytes], dict[int, list[int]]]] = {}  # by the id of a program
+        self._position = 0
+
+    @np.errstate(all="ignore")
+    def run(self, request: SearchRequest) -> dict[int, Finding | None] | errors.OpError:
+        """The finding of each value that is asked for, or why the search has ended."""
+        self._request = request
+        memory, findings = self._owner.store.memory, {}
+        peak = memory.peak
+        try:
+            for entry in request.entries:
+                if isinstance(entry, int):
+                    self._cells.pop(entry, None)
+                    continue
+                for id, cell in enumerate(self._replay(entry), entry[OUTPUT]):
+                    self._cells[id] = cell = cell if cell.value is not None else self._stand_in(id, cell.finding)
+                    if id in request.asked:
+                        findings[id] = cell.finding
+            return findings | {id: self._cell(id).finding for id in request.asked - findings.keys()}
+        except errors.CancelledError:
+            return errors.CancelledError("the search was cancelled by eg.cancel()")
+        finally:
+            memory.peak = peak
+
+    def _replay(self, record: Record) -> Sequence[_Cell]:
+        code, id = record[STEP], record[OUTPUT]
+        step = self._steps.get(code) or self._steps.setdefault(code, Step.decode(code))
+        self._record, self._step = record, step
+        pairs = zip(step.roles, record[OPERANDS:], strict=True)
+        operands = [self._cell(operand) if role is Role.VALUE else operand for role, operand in pairs]
+        if id in self._cancelled:
+            return [_Cell(Failure(self._owner.client, id, errors.CancelledError, ""), None)] * len(step.outputs)
+        if step.op == RECEIVE:
+            return [self._received(code, step, operands, id)]
+        if step.op == "assign":
+            current, good, new = operands
+            return [current if _failed(current) and not step.attrs["fresh"] else new, good if _failed(new) else new]
+        return self._evaluate(code, step, operands)
+
+    def _cell(self, id: int) -> _Cell:
+        if id not in self._cells:  # it was made before the ops that are replayed
+            self._cells[id] = self._stand_in(id, None)
+        return self._cells[id]
+
+    def _stand_in(self, id: int, finding: Finding | None) -> _Cell:
+        kept, finding = self._kept(id), finding or self._gap(id, DROPPED)
+        return _Cell(None, finding) if kept is None else self._met(id, kept, finding)
+
+    def _kept(self, id: int) -> _Cell | None:
+        """A value that is live, or in the checkpoint."""
+        store, saved = self._owner.store, self._saved
+        if id not in store.values and id in saved.values:
+            store = self._executor.store
+            restore(self._executor, self._network, saved._replace(values={id: saved.values[id]}))
+        cell = _taken(store, id) if id in store.values else None
+        self._executor.store.clear()
+        return None if cell is None or (_failed(cell) and cell.value.error_type is errors.UnavailableError) else cell
+
+    def _not_run(self, step: Step, operands: list[Any], finding: Finding | None) -> list[_Cell]:
+        """The outputs of an impure op. Those that are still live serve as well as a replay."""
+        first = self._record[OUTPUT]
+        why = f"the impure op {step.op} is never run again, and its result is gone. It was issued at\n{step.site}"
+        kept = [self._kept(first + offset) if step is self._step else None for offset in range(len(step.outputs))]
+        missing = _Cell(None, earliest([finding, self._gap(first, why)]))
+        return [self._examined(step, operands, cell._replace(finding=finding)) if cell else missing for cell in kept]
+
+    def _met(self, id: int, cell: _Cell, finding: Finding | None) -> _Cell:
+        """Examines a value that was not computed here."""
+        if not _is_found(finding) and (detail := _nonfinite(cell.value, self._nan_only)):
+            finding = Finding((False, id, 0), self._request.device, detail, gap=finding.gap if finding else DROPPED)
+        return cell._replace(finding=finding)
+
+    def _gap(self, id: int, why: str) -> Finding:
+        return Finding((True, -id, 0), self._request.device, gap=why)
+
+    def _received(self, code: bytes, step: Step, operands: list[Any], id: int) -> _Cell:
+        (cell,) = self._compute(code, step, operands, self._request.inherited.get(id))
+        return self._met(id, cell, cell.finding) if step.roles[0] is Role.REMOTE else self._examined(step, [], cell)
+
+    def _evaluate(self, code: bytes, step: Step, operands: list[Any]) -> Sequence[_Cell]:
+        """An op's outputs. Operands are cells, or immediates."""
+        if self._is_cancelled():
+            raise errors.cancelled()
+        inputs = [operand for operand in operands if type(operand) is _Cell]
+        finding, count = _earliest(inputs), len(step.outputs)
+        if failed := next(filter(_failed, inputs), None):
+            return [_Cell(failed.value, finding)] * count
+        if step.custom and step.custom not in self._definitions:
+            return [_Cell(None, finding or self._gap(self._record[OUTPUT], DROPPED))] * count
+        if step.op in (CALL, COND, WHILE):
+            try:
+                return self._control(step, operands)
+            except _CallFailed as stop:
+                return [stop.cell] * count
+        if any(cell.value is None for cell in inputs):
+            return [_Cell(None, finding)] * count
+        if step.impure:
+            return self._not_run(step, operands, finding)
+        outputs = self._compute(code, step, operands, finding)
+        if step.op == FUSED and not any(map(_failed, outputs)):  # op by op it names the op, but may round otherwise
+            findings = (cell.finding for cell in self._call(step.attrs["body"], operands))
+            outputs = [cell._replace(finding=finding) for cell, finding in zip(outputs, findings, strict=True)]
+        return [self._examined(step, operands, cell) for cell in outputs]
+
+    def _examined(self, step: Step, operands: list[Any], cell: _Cell) -> _Cell:
+        if _is_found(cell.finding) or not (detail := _nonfinite(cell.value, self._nan_only)):
+            return cell
+        if ranges := list(filter(None, map(_range, operands))):
+            detail += f"; its inputs: {', '.join(ranges[:4])}"
+        self._position += 1
+        rank, inner = (False, self._record[OUTPUT], self._position), None if step is self._step else step
+        return cell._replace(finding=Finding(rank, self._request.device, detail, self._record, inner))
+
+    def _compute(self, code: bytes, step: Step, operands: list[Any], finding: Finding | None) -> list[_Cell]:
+        """Runs an op on an executor that only borrows its inputs, and reports its failures to nobody."""
+        executor, store, first = self._executor, self._executor.store, len(operands)
+        record, values = [0, code, first, *operands], {}
+        for id, (role, operand) in enumerate(zip(step.roles, operands, strict=True)):
+            if role is Role.VALUE:
+                record[OPERANDS + id], values[id] = id, operand.value if type(operand) is _Cell else operand
+        if step.op in UFUNCS and not step.custom and (quick := self._ufuncs[code].quick) is not None:
+            with suppress(Exception):  # the executor finds out why
+                return [_Cell(quick(values, tuple(record)), finding)]
+        for id, value in values.items():
+            store.borrow(id, value)
+            store.buffers[id].on_host = type(operands[id]) is _Cell and operands[id].on_host
+        try:
+            executor.run([tuple(record)], self._receive_current)
+            if executor.failures and (failure := executor.failures[0]).error_type in _CIRCUMSTANCES:
+                gap = self._gap(self._record[OUTPUT], f"an op could not be run again. {failure.exception()}")
+                return [_Cell(None, earliest([finding, gap]))] * len(step.outputs)
+            return [_taken(store, id, finding) for id in range(first, first + len(step.outputs))]
+        finally:
+            executor.failures.clear()
+            store.clear()
+
+    def _receive_current(self, id: int, is_cancelled: Callable[[], bool], source: str) -> Any:
+        return self._imports.receive(self._request.sources, self._record[OUTPUT], self._is_cancelled, source)
+
+    def _is_cancelled(self) -> bool:
+        return self._request.ticket < self._owner.cancel_below
+
+    def _control(self, step: Step, operands: list[Any]) -> list[_Cell]:
+        attrs = step.attrs
+        if step.op == CALL:
+            key = str(step.custom)
+            if key not in self._programs:
+                self._programs[key] = pickling.unpack(self._definitions[key]).program
+            return self._call(self._programs[key], operands[: len(self._programs[key].inputs)])
+        if step.op == COND:
+            predicate, *inputs = operands
+            branch = attrs["if_true" if _decided(predicate, inputs) else "if_false"]
+            return list(map(partial(_after, predicate), self._call(branch.program, inputs)))
+        values, count = entering_loop(operands, attrs["counters"]), attrs["count"]
+        while True:
+            (predicate,) = self._call(attrs["test"].program, values)
+            values[:count] = map(partial(_after, predicate), values[:count])
+            if not _decided(predicate, values):
+                return values[:count]
+            if self._is_cancelled():
+                raise errors.cancelled()
+            values[:count] = self._call(attrs["body"].program, values)
+            for position in attrs["counters"]:
+                values[position] = next_counter(values[position])
+
+    def _call(self, program: Program, inputs: Sequence[Any]) -> list[_Cell]:
+        if id(program) not in self._listings:  # a step or `_programs` keeps it alive
+            self._listings[id(program)] = [each.step.encode() for each in program.instructions], program.last_uses()
+        (codes, dying), cells = self._listings[id(program)], dict(enumerate(inputs))
+        for code, (step, output, operands) in zip(codes, program.instructions, strict=True):
+            given = [cells[x] if role is Role.VALUE else x for role, x in zip(step.roles, operands, strict=True)]
+            outputs = self._evaluate(code, step, given)
+            if _failed(outputs[0]):
+                raise _CallFailed(outputs[0])
+            cells.update(enumerate(outputs, output))
+            for dead in dying.get(output, ()):
+                del cells[dead]
+        return [cells[output] for output in program.outputs]
+
+
+def _taken(store: Store, id: int, finding: Finding | None = None) -> _Cell:
+    store.expose(id)  # so that its buffer is not used again while the search holds it
+    return _Cell(store.values[id], finding, store.is_on_host(id))
+
+
+def _failed(cell: _Cell) -> bool:
+    return type(cell.value) is Failure
+
+
+def _is_found(finding: Finding | None) -> bool:
+    return finding is not None and not finding.rank[0]
+
+
+def _earliest(cells: Sequence[Any]) -> Finding | None:
+    findings = [cell.finding for cell in cells if type(cell) is _Cell and cell.finding]
+    return earliest(findings) if findings else None
+
+
+def _after(predicate: _Cell, cell: _Cell) -> _Cell:
+    """What decided a branch or a loop is behind its results."""
+    return cell if predicate.finding is None else cell._replace(finding=_earliest([predicate, cell]))
+
+
+def _decided(predicate: _Cell, inputs: Sequence[Any]) -> bool:
+    if predicate.value is None or predicate.value.size != 1:
+        raise _CallFailed(_Cell(None, _earliest([predicate, *inputs])))
+    return truth(predicate.value)
+
+
+def _nonfinite(value: Any, nan_only: bool) -> str | None:
+    """What is not finite in a value, if anything."""
+    dtype = getattr(value, "dtype", None)
+    if dtype is None or (dtype.kind not in "fc" and dtype_name(dtype) not in INEXACT):
+        return None
+    finite = ~np.isnan(value) if nan_only else np.isfinite(value)  # CuPy's arrays take NumPy's ufuncs
+    if finite.all():
+        return None
+    if not value.ndim:
+        return str(value.item())
+    nans = int(np.isnan(value).sum())
+    counts = {"NaN": nans, "infinite": value.size - int(finite.sum()) - nans}
+    found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    first = tuple(map(int, np.unravel_index(int(finite.argmin()), value.shape)))
+    return f"{found} of {value.size:,} items, the first at {first}"
+
+
+def _range(operand: Any) -> str | None:
+    value = operand.value if type(operand) is _Cell else operand
+    if isinstance(value, int | float):
+        return f"{value:.4g}"
+    if not hasattr(value, "dtype") or value.dtype.kind not in "fiuV" or not value.size:
+        return None
+    low, high = float(value.min()), float(value.max())
+    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"

@@ -1,0 +1,191 @@
+"""One client's view of a device: it runs the client's batches and answers the requests that end them."""
+
+import threading
+from functools import partial
+from typing import Any
+
+from eagre.devices.backends.transfers import DEVICE_TO_HOST
+from eagre.devices.execution.executor import Executor
+from eagre.devices.execution.progress import Progress
+from eagre.devices.execution.recording import Recorder, Recording
+from eagre.devices.memory.usage import usage
+from eagre.devices.protocol import variants
+from eagre.devices.protocol.errors import UnavailableError
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.instructions import Batch, Request
+from eagre.devices.protocol.network import Network
+from eagre.devices.protocol.specs import Spec, spec_of
+from eagre.devices.server import snapshots
+from eagre.devices.server.imports import Imports, Source
+from eagre.devices.server.replay import Replay, amended
+from eagre.devices.server.search import Search
+from eagre.devices.server.search_messages import SearchRequest
+from eagre.devices.server.snapshots import Known, Snapshot
+
+
+class Stream:
+    def __init__(self, executor: Executor, network: Network, progress: Progress) -> None:
+        self.executor, self.imports = executor, Imports(network)
+        self._network, self._progress = network, progress
+        executor.progress = progress
+        self.searches: dict[int, Search] = {}  # by ticket
+        self._claims = threading.Lock()
+        self._reached = -1  # the last batch whose request was taken up in order
+        self._overtaken: set[int] = set()  # later batches whose requests are answered already
+        self._reported: tuple[Failure, ...] = ()  # and unread when last heard of, in case the scheduler dies
+        self._unreported: set[int] = set()  # ops that fail only because they must not be replayed
+        self._cancel_below = 0
+        self._cancellable = True
+        executor.joint_calls.alert = self._report
+
+    def run(self, batch: Batch, sources: dict[int, Source]) -> Any:
+        try:
+            if batch.number > self._reached:  # else a reader was interrupted while it sent this
+                self._execute(batch, sources)
+            with self._claims:
+                self._reached = batch.number
+                if batch.request is None or batch.number in self._overtaken:
+                    self._overtaken.discard(batch.number)
+                    return None
+            return self._answer(batch.request)
+        finally:  # before the reply, so that whoever has the reply finds the ledger up to date
+            if self.executor.failures:
+                self._report()
+
+    def _execute(self, batch: Batch, sources: dict[int, Source]) -> None:
+        self._progress.begin(batch.number)
+        if batch.definitions:
+            self.executor.define(batch.definitions)
+        self.executor.run(batch.entries, partial(self.imports.receive, sources))
+        self._progress.end()
+        for key in batch.forgotten:
+            self.executor.forget(key)
+        if self.imports.renewals:
+            self.imports.finish(batch.number)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        snapshots.restore(self.executor, self._network, snapshot)
+        self.executor.failures += snapshot.unread
+        self._report()
+
+    def replay(self, replay: Replay, sources: dict[int, Source]) -> Any:
+        self.executor.joint_calls.stopped.update(replay.past.stopped)
+        for payload in replay.payloads:
+            batch = Batch.decode(payload)
+            entries, has_run, unreported = amended(batch, replay.past, self._progress)
+            self._unreported |= unreported
+            self._set_cancellable(not has_run)
+            self._execute(batch._replace(entries=entries), sources)
+        self._set_cancellable(True)
+        answer = self._answer(batch.request) if replay.exports and batch.request else None
+        self._report()
+        self._unreported.clear()
+        return answer
+
+    def record(self, on: bool) -> Recording | None:
+        """Begins or ends a profile. Returns what was recorded until now."""
+        executor, ended = self.executor, self.executor.recorder
+        executor.recorder = Recorder(executor.hardware) if on else None
+        executor.transfers.listener = executor.recorder.note_transfer if executor.recorder else None
+        return ended.finish() if ended else None
+
+    def search(self, request: SearchRequest) -> Any:
+        if request.setup is not None:
+            self.searches[request.ticket] = Search(self.executor, self._network, request.setup)
+        if request.ticket not in self.searches:
+            return UnavailableError(f"{request.device} died during the search; try it again")
+        return self.searches[request.ticket].run(request)
+
+    def cancel(self, below: int) -> None:
+        """From another thread."""
+        self._cancel_below = max(self._cancel_below, below)
+        self._set_cancellable(None)
+
+    def call_off(self, cause: Failure) -> None:
+        """From another thread."""
+        self.executor.joint_calls.call_off(cause)
+
+    def _set_cancellable(self, cancellable: bool | None) -> None:
+        """Work that was done before a death is not pending, although it is being done again."""
+        with self._claims:
+            self._cancellable = self._cancellable if cancellable is None else cancellable
+            self.executor.cancel_below = self._cancel_below if self._cancellable else 0
+            self.executor.joint_calls.listening = self._cancellable
+
+    def unread(self) -> tuple[Failure, ...]:
+        """The root failures that may still be unread. Another thread may ask."""
+        return *self._reported, *(f for f in tuple(self.executor.failures) if f.id not in self._unreported)
+
+    def _report(self) -> None:
+        """Failures that the scheduler does not acknowledge are tried again after the next batch."""
+        failures = self.executor.failures
+        failures[:] = [failure for failure in failures if failure.id not in self._unreported]
+        if failures and (unread := self._network.report(failures)) is not None:
+            self._reported = tuple(f for f in (*self._reported, *failures) if f.id in unread and not f.stopped)
+            failures.clear()
+
+    def overtake(self, number: int, request: Request) -> Any:
+        """From another thread, answers a read whose values exist but which waits behind later ops."""
+        with self._claims:
+            if number <= self._reached or not self.holds(*request.args):
+                return None
+            self._overtaken.add(number)
+        return self._answer(request)
+
+    def holds(self, *ids: int) -> bool:
+        return all(id in self.executor.store.values for id in ids)
+
+    def _answer(self, request: Request) -> Any:
+        return getattr(self, request.method)(*request.args)
+
+    # The requests.
+
+    def fetch(self, *ids: int) -> list[Any]:
+        return [self.export(id, DEVICE_TO_HOST) for id in ids]
+
+    def describe(self, *ids: int) -> list[Spec | Failure]:
+        self.executor.hardware.synchronize()
+        values = map(self.executor.value, ids)
+        return [value if type(value) is Failure else spec_of(value) for value in values]
+
+    def export(self, id: int, direction: str) -> Any:
+        """The value for another device, or its failure as data."""
+        return self.executor.outgoing(id, direction)
+
+    def publish(self, id: int) -> Any:
+        """The value for a user's object reference, whose `ray.get` must raise the failure."""
+        value = self.export(id, DEVICE_TO_HOST)
+        if type(value) is Failure:
+            raise value.exception()
+        return variants.from_wire(value)
+
+    def transfer_totals(self) -> dict[str, dict[str, int]]:
+        return self.executor.transfers.totals
+
+    def settle(self) -> list[Failure]:
+        """Marks the end of the work so far, and hands over what the scheduler could not be told."""
+        self.executor.hardware.synchronize()
+        return list(self.executor.failures)
+
+    def cancelled(self) -> list[int]:
+        """The ops that were cancelled since this was last asked."""
+        ids, self._progress.cancelled = self._progress.cancelled, []
+        return ids
+
+    def snapshot(self, known: Known, room: int) -> Snapshot:
+        return snapshots.take(self.executor, self._network, known, room)._replace(unread=self.unread())
+
+    def memory_stats(self) -> dict[str, int]:
+        return self.executor.store.memory.stats()
+
+    def usage(self) -> tuple[list[tuple[int, int]], int]:
+        """The bytes that each of this client's values takes, and that those of all clients do."""
+        return usage(self.executor.store), self.executor.store.memory.current
+
+    def reset_memory_stats(self) -> None:
+        self.executor.store.memory.reset_peak()
+
+    def reset_all_stats(self) -> None:
+        self.reset_memory_stats()
+        for total in self.executor.transfers.totals.values():
+            total.update(count=0, bytes=0)

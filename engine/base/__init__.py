@@ -1,0 +1,1 @@
+"""Definitions and helpers that need no context and no Ray."""

@@ -1,0 +1,44 @@
+"""What the engine knows about an op. Its kernels are in `devices/kernels`, under the same name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from eagre.devices.protocol.specs import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    # (*input specs, **attributes) -> the output's spec, or a list of specs. Inputs have a dtype and a rank,
+    # but maybe not every size. `ValueError` and `IndexError` fail the op; `TypeError` raises at the call.
+    rule: Callable[..., Spec | list[Spec]]
+    # Python scalars become tensors, travel inside the instruction, or do so only beside a tensor.
+    scalars: Literal["convert", "immediate", "weak"] = "convert"
+    data: int | None = None  # if not all, how many leading operands select the kernel and attract the op
+    count: Callable[[dict[str, Any]], int] | None = None  # of outputs, given the attributes, if it returns a list
+    needs_precision: bool = False  # its rule and kernel take the context's default precision
+    any_rank: bool = False  # its rule also takes inputs of unknown dtype or rank
+    copies: bool = False  # moving its input is its purpose, so no copy policy objects
+    prejudged: bool = False  # it calls ops to whose inputs the copy policy has been applied already
+    host_result: bool = False  # its result is a shape, which stays in host memory
+    host_data: bool = False  # its value comes from the caller
+    effect: bool = False  # it matters even if its result is unused, so a trace never prunes or merges it
+    impure: bool = False  # running it twice is not the same as running it once, so it is never replayed
+    # Runs it eagerly in place of a kernel: (*operands, **attributes) -> its outputs.
+    drive: Callable[..., Any] | None = None
+    exchanges: bool = False  # its `drive` only moves data between devices, and never waits
+    universal: bool = False  # its kernel is part of the engine, and on every type of device
+    kernels: dict[str, bytes] | None = None  # of a custom op: its packed function for each type of device
+
+
+def declared(*inputs: Spec, specs: tuple[Spec, ...], **attrs: Any) -> list[Spec]:
+    """The rule of an op whose attribute `specs` says what its outputs are."""
+    return list(specs)
+
+
+def declared_count(attrs: dict[str, Any]) -> int:
+    return len(attrs["specs"])
+
+
+custom_ops: dict[str, frozenset[str]] = {}  # the types of device on which each has a kernel, for listing

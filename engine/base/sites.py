@@ -1,0 +1,84 @@
+"""Finds the source line that issued an op: the user's, also when a library stands between it and eagre."""
+
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+from eagre.devices.protocol.failures import Site
+
+_ENGINE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = (os.path.dirname(linecache.__file__) + os.sep, "<frozen ")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+user_files: set[str] = set()  # files known to be neither eagre's nor a library's; dispatch tests this before it walks
+_library_files: set[str] = set()
+
+shown_name: Callable[[str], str] = str  # of a file; in a notebook, cells go by their numbers
+
+replayed_site: ContextVar[Site | None] = ContextVar("eagre_site", default=None)
+
+
+class _ThroughLibrary:
+    """Stands in for a user's frame that called a library. As part of a plan's key, it tells both lines apart."""
+
+    __slots__ = ("f_code", "f_lasti", "library", "user")
+
+    def __init__(self, user: FrameType, library: FrameType) -> None:
+        self.user, self.library, self.f_code = user, library, user.f_code
+        self.f_lasti = user.f_lasti, library.f_code.co_filename, library.f_code.co_firstlineno, library.f_lasti
+
+
+def frame_outside(frame: FrameType) -> FrameType:
+    """The innermost frame outside eagre."""
+    while frame.f_code.co_filename.startswith(_ENGINE) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def issuing_frame(frame: FrameType) -> Any:
+    """The frame to which an op is credited, or a stand-in with its `f_code` and `f_lasti`."""
+    while frame.f_code.co_filename.startswith(_ENGINE):
+        if frame.f_back is None:
+            return frame
+        frame = frame.f_back
+    user: FrameType | None = frame
+    while user is not None:
+        filename = user.f_code.co_filename
+        if filename in user_files or (filename not in _library_files and _is_users(filename)):
+            return frame if user is frame else _ThroughLibrary(user, frame)
+        user = user.f_back
+    return frame  # the whole program is installed
+
+
+def _is_users(filename: str) -> bool:
+    installed = filename.startswith((_ENGINE, *_STANDARD_LIBRARY)) or _PACKAGE_FOLDERS & set(filename.split(os.sep))
+    (_library_files if installed else user_files).add(filename)
+    return not installed
+
+
+def site_of(frame: FrameType | _ThroughLibrary) -> Site:
+    """Reads the line now, once per plan: a file or notebook cell may change before an error is shown."""
+    if isinstance(frame, _ThroughLibrary):
+        return site_of(frame.user)._replace(library=site_of(frame.library))
+    code, lineno = frame.f_code, frame.f_lineno
+    source = linecache.getline(code.co_filename, lineno).strip()[:400]
+    return Site(shown_name(code.co_filename), lineno, code.co_name, source)
+
+
+def current_site() -> Site:
+    return replayed_site.get() or site_of(issuing_frame(sys._getframe(1)))
+
+
+@contextmanager
+def issued_at(site: Site) -> Iterator[None]:
+    """Makes the ops inside count as issued at a line of a traced function."""
+    token = replayed_site.set(site)
+    try:
+        yield
+    finally:
+        replayed_site.reset(token)

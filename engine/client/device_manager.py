@@ -1,0 +1,79 @@
+"""Which devices a context has, on which nodes, and starting them there."""
+
+from collections import Counter
+
+from eagre.actors import scheduler_state as events
+from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, new_home
+from eagre.devices.protocol.instructions import QUEUE, STEP, Step
+from eagre.devices.protocol.names import LOCAL_JOB
+from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.client.scheduler_link import SchedulerLink
+from eagre.engine.client.sender import Sender
+
+
+class DeviceManager:
+    """Only the sender thread calls this. Any thread may read `devices`, which is replaced and never changed."""
+
+    def __init__(self, sender: Sender, scheduler: SchedulerLink, memory_limit: int | None) -> None:
+        self._sender, self._scheduler, self._memory_limit = sender, scheduler, memory_limit
+        self.layout = Layout(0, 0, 0, 0)
+        self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
+        self.recording = False  # a profile is open
+        self._ever_listed: dict[str, DeviceInfo] = {}
+        self._moved: dict[str, DeviceInfo] = {}  # from lost nodes
+
+    def refresh(self) -> bool:
+        """Looks for nodes that have joined or left, and says whether the devices have changed."""
+        listed = self._sender.cluster.list_devices(self.layout)
+        alive = {info.node.id for info in listed}
+        listed += [info for info in self._moved.values() if info.node.id in alive]
+        listed.sort(key=lambda info: (info.name.job != LOCAL_JOB, info.name.task))
+        devices = {str(info.name): info for info in listed}
+        if devices == self.devices:
+            return False
+        for queue in self._sender.queues:
+            if queue.started and queue.device in devices and devices[queue.device] != self._ever_listed[queue.device]:
+                self._sender.cluster.call(queue.device, "share_cores", devices[queue.device].share)
+        self.devices = devices
+        self._ever_listed |= devices
+        self._scheduler.tell(events.DevicesListed(tuple(info.name for info in listed), tuple(listed)))
+        return True
+
+    def start(self, queue: DeviceQueue) -> None:
+        self._connect(queue)
+        queue.started = True
+        if self.recording:
+            self._sender.cluster.call(queue.device, "record", self._sender.client, True)
+
+    def _connect(self, queue: DeviceQueue) -> None:
+        options = DeviceOptions(self._ever_listed[queue.device], self._sender.client, self._memory_limit, queue.loss)
+        handle = self._sender.cluster.start_device(options)
+        self._scheduler.tell(events.DeviceStarted(queue.device, queue.epoch, handle))
+
+    def relocate(self, queue: DeviceQueue) -> bool:
+        """Finds a device whose node is gone another that has room for its values, and says whether there is one."""
+        held = self._bytes_held()
+        used = [(self.devices[name], nbytes) for name, nbytes in held.items() if name in self.devices]
+        nodes = {info.node for info in self.devices.values()}
+        info = new_home(self._ever_listed[queue.device], held[queue.device], nodes, used)
+        if info is not None:
+            self._moved[queue.device] = info
+            self.refresh()
+        return queue.device in self.devices
+
+    def _bytes_held(self) -> Counter[str]:
+        """By the specs of the live values, for each device that runs."""
+        queues = self._sender.queues
+        held = Counter({queue.device: 0 for queue in queues if queue.started})
+        records = (lease.record for lease in list(self._sender.live.values()))
+        for (index, code), count in Counter((record[QUEUE], record[STEP]) for record in records).items():
+            step = Step.decode(code)
+            specs = step.inputs[:1] if step.op == "broadcast_to" else step.outputs  # that view may look far larger
+            for member in queues[index].members:
+                held[member.device] += count * sum(spec.nbytes for spec in specs) // len(specs)
+        return held
+
+    def store_bytes(self) -> int:
+        """The size of the smallest object store that a checkpoint must pass through: the client's, or a device's."""
+        names = [next(iter(self.devices)), *(queue.device for queue in self._sender.queues if queue.started)]
+        return min(self._ever_listed[name].node.store for name in names)

@@ -1,0 +1,63 @@
+"""The owner's part: it starts the devices that guests want, and reports the failures that they left unread."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from eagre.actors.guest_registry import Orders, OrdersAsked
+from eagre.devices.protocol.errors import UnavailableError
+from eagre.devices.protocol.failures import Failure
+from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.client.scheduler_link import SchedulerLink
+from eagre.engine.client.sender import Sender
+
+if TYPE_CHECKING:
+    from eagre.actors.cluster import Reply
+
+_FAREWELL_SECONDS = 1  # for tasks that have just returned to finish their ops
+_POLL_SECONDS = 0.02
+
+
+class Host:
+    """It does nothing until a tensor has been passed."""
+
+    def __init__(
+        self,
+        sender: Sender,
+        scheduler: SchedulerLink,
+        queue: Callable[[str], DeviceQueue],
+        report: Callable[[Failure, int, str], None],
+    ) -> None:
+        self._sender, self._scheduler, self._queue, self._report = sender, scheduler, queue, report
+        self._asked: Reply | None = None
+        self.is_shared = False
+
+    def survey(self) -> None:
+        """On the sender thread, which it never holds up."""
+        if self._asked is not None and not self._asked.done():
+            return
+        self._take_orders()
+        if self.is_shared:
+            self._asked = self._scheduler.tell(OrdersAsked())
+
+    def close(self) -> None:
+        if not self.is_shared:
+            return
+        self.is_shared, deadline = False, time.monotonic() + _FAREWELL_SECONDS
+        while self._report_unread(self._scheduler.ask(OrdersAsked())).tasks and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        self._sender.run(self._take_orders)
+        self._report_unread(self._scheduler.ask(OrdersAsked(last=True)))
+
+    def _take_orders(self) -> None:
+        asked, self._asked = self._asked, None
+        with suppress(TimeoutError, UnavailableError):  # the guests ask the next scheduler again
+            for device in self._report_unread(asked.get()).devices if asked else ():
+                if not (queue := self._queue(device)).started:
+                    self._sender.send(queue)
+
+    def _report_unread(self, orders: Orders) -> Orders:
+        for failure, count in orders.unread:
+            self._report(failure, count, "in a Ray task or actor, ")
+        return orders

@@ -1,0 +1,188 @@
+"""A client's stream of batches to one device."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from eagre.devices.protocol import variants
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.instructions import OUTPUT, Entry, Record, bundle
+from eagre.devices.protocol.names import parse_name
+from eagre.devices.server.imports import Source
+from eagre.engine.client.in_flight import Call, InFlight
+
+if TYPE_CHECKING:
+    from eagre.actors.cluster import Reply
+
+
+@dataclass(eq=False)
+class Shipment:
+    """A value on its way to a device, behind an object reference."""
+
+    ref: Any
+    nbytes: int  # 0 if unknown
+    origin: "DeviceQueue | None" = None  # the device that exported it
+    renewable: bool = False  # should that device die, its replacement exports it again
+    is_upload: bool = False
+
+    @property
+    def source(self) -> Source:
+        return Source(self.ref, self.renewable, self.is_upload or self.origin is not None)
+
+
+def sources_of(imports: dict[int, Shipment]) -> dict[int, Source]:
+    """Not a plain dict, so that wherever it passes through Ray's serializer, it is pickled whole."""
+    return OrderedDict((id, shipment.source) for id, shipment in imports.items())
+
+
+class Cancellation(NamedTuple):
+    """Which ops it reached depends on timing, so the device is asked, and a replay cancels the same."""
+
+    first: int  # of the batches that were unfinished
+    below: int
+    call: Call
+
+
+class DeviceQueue:
+    """Only the sender thread changes a queue."""
+
+    def __init__(self, index: int, device: str) -> None:
+        self.index = index
+        self.device = device
+        self.is_grouped = False  # it is a group, or a member of one
+        self._behind: list[Group] = []  # its groups that have been given entries since it last looked
+        self.kernels: dict[str, bytes] = {}  # of the custom ops placed here; any thread may add one
+        self.kernel_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by op
+        self.defined: set[str] = set()  # the kernels and variants that this epoch has been sent
+        self.forgotten: list[str] = []  # kernels whose ops are gone
+        self.entries: list[Any] = []  # the next batch
+        self.bundled = 0  # the number of entries inside its bundles
+        self.imports: dict[int, Shipment] = {}  # what rides with it, by output id
+        self.sent = 0
+        self.in_flight = InFlight(0)
+        self.started = False
+        self.cancellations: list[Cancellation] = []  # since the checkpoint
+        self.stopped: dict[int, Failure] = {}  # its ops that were called off, as far as a death has told
+        self.finished_before = 0  # the last batch that an earlier epoch was seen to finish
+        self.untraced = 0  # the last batch that went to a node that is gone
+        self.losses: dict[int, Failure] = {}  # how each epoch ended that was not rebuilt
+        self.loss: Failure | None = None  # the last of them
+        self.lost_batches = 0  # up to this one they belonged to those epochs
+
+    @property
+    def epoch(self) -> int:
+        return self.in_flight.epoch
+
+    @cached_property
+    def is_gpu(self) -> bool:
+        return parse_name(self.device).type == "GPU"
+
+    @property
+    def members(self) -> tuple["DeviceQueue", ...]:
+        """The queues of the devices that run its ops."""
+        return (self,)
+
+    @property
+    def active(self) -> bool:
+        """Whether the device runs, or is about to. Frees alone are no reason to replace a dead one."""
+        return self.started or self.has_ops()
+
+    def is_up_to_date(self) -> bool:
+        """Whether its device runs, and is owed nothing but frees."""
+        return self.started and not (self._behind or self.imports) and self.has_its_kernels()
+
+    def has_its_kernels(self) -> bool:
+        return len(self.defined) == len(self.kernels) + len(variants.shipped) and not self.forgotten
+
+    def has_ops(self) -> bool:
+        self.catch_up()
+        return any(type(entry) is not int for entry in self.entries)
+
+    def add(self, entry: Entry) -> None:
+        self.catch_up()
+        self.entries.append(entry)
+
+    def receive(self, record: Record, shipment: Shipment) -> None:
+        """Adds an op whose value is shipped."""
+        self.imports[record[OUTPUT]] = shipment
+        self.add(record)
+
+    def catch_up(self) -> None:
+        """Takes what its groups have been given, which keeps all its entries in program order."""
+        if self._behind:
+            for group in self._behind:
+                if group.entries:
+                    group.spread()
+            self._behind.clear()
+
+    def loss_of(self, id: int) -> Failure | None:
+        """Why a value is gone, if it died with an earlier epoch."""
+        return self.loss if self.loss is not None and id < self.loss.id else None
+
+    def launch(self, reply: "Reply", payload_bytes: int, sources: dict[int, Source], *, awaited: bool) -> Call:
+        """Notes that the next batch has gone."""
+        self.sent += 1
+        count, nbytes = len(self.entries) + self.bundled, payload_bytes
+        for shipment in self.imports.values():
+            nbytes += shipment.nbytes
+        self.entries.clear()
+        self.imports, self.bundled = {}, 0
+        return self.in_flight.add(Call(self, self.in_flight, self.sent, reply, awaited), count, nbytes, sources)
+
+    def queued(self) -> int:
+        self.in_flight.retire(ask=True)
+        return len(self.in_flight.calls)
+
+    def succeed(self, epoch: int, *, moved: bool) -> None:
+        """Goes over to a process that will be given all that the last one had."""
+        self.finished_before = max(self.finished_before, self.in_flight.finished)
+        self.untraced = self.sent if moved else self.untraced
+        self.in_flight = InFlight(epoch)
+
+    def lose(self, epoch: int, loss: Failure) -> None:
+        """Goes over to a process that starts empty."""
+        self.loss = self.losses[self.epoch] = loss
+        self.in_flight = InFlight(epoch)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """The next batch starts a process that knows nothing of the earlier ones."""
+        self.lost_batches, self.started, self.defined, self.cancellations = self.sent, False, set(), []
+
+
+class Group(DeviceQueue):
+    """Stands for several devices that run the same ops. An id names a value on each of them."""
+
+    def __init__(self, index: int, name: str, members: Sequence[DeviceQueue]) -> None:
+        super().__init__(index, name)
+        self._members = tuple(members)
+        self.is_gpu = any(member.is_gpu for member in members)
+        for queue in (self, *members):
+            queue.is_grouped = True
+
+    @property
+    def members(self) -> tuple[DeviceQueue, ...]:
+        return self._members
+
+    def has_ops(self) -> bool:
+        """Never, as it sends no batch of its own."""
+        return False
+
+    def add(self, entry: Entry) -> None:
+        if not self.entries:
+            for member in self._members:
+                member.catch_up()  # with the other groups that it is in
+                member._behind.append(self)
+        self.entries.append(entry)
+
+    def spread(self) -> None:
+        """Hands its entries to its members."""
+        entries = self.entries
+        shared = [bundle(entries)] if any(type(entry) is tuple for entry in entries) else entries
+        for member in self._members:
+            member.entries += shared
+            member.bundled += len(entries) - len(shared)
+        entries.clear()

@@ -1,0 +1,188 @@
+"""Cuts the log before it outgrows its budgets. With recovery on, each cut is a checkpoint.
+
+All devices are asked for their values at one point of the program, between two jobs. No move is under way across
+that point, so a device needs only its own part and its own later batches.
+"""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from eagre.devices.memory.allocator import format_bytes
+from eagre.devices.protocol import variants
+from eagre.devices.protocol.errors import OpError, ResourceExhaustedError
+from eagre.devices.protocol.instructions import Request
+from eagre.devices.server.snapshots import Known, Snapshot, View
+from eagre.engine.base.promise import wait_for
+from eagre.engine.client.device_manager import DeviceManager
+from eagre.engine.client.in_flight import Call
+from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.client.sender import Sender
+
+MAX_PINNED_BYTES = 2 << 30
+_STORE_SHARE = 4  # of the object store, for the log; as much again for a checkpoint, and for the next in the making
+_BUSY_SECONDS = 300  # of work, which is about the most that a replay repeats
+_PATIENCE_SECONDS = 10  # one slow device holds up a caller with a full log no longer than this
+_MAX_DEATHS = 8  # if saving the values is what kills a device, they are given up
+_logger = logging.getLogger("eagre")
+
+
+class Part(NamedTuple):
+    """One device's share of a checkpoint in the making."""
+
+    call: Call
+    uploads: dict[int, Any]  # the references that the client holds anyway, by key
+    kernels: dict[str, bytes]
+
+
+class Attempt(NamedTuple):
+    segments: int  # of the log, which it makes needless
+    parts: list[Part]
+    began: float
+
+
+class Checkpoints:
+    """For the sender thread, except that the values are copied on a thread of their own."""
+
+    def __init__(self, sender: Sender, manager: DeviceManager, *, keeps_values: bool) -> None:
+        self._sender, self._manager, self._keeps_values = sender, manager, keeps_values
+        self._attempt: Attempt | None = None
+        self._deaths: Counter[DeviceQueue] = Counter()  # during attempts, since the last that succeeded
+        self._resting = False  # after a failed attempt, until the survey has looked for its cause
+        self._uploads: dict[DeviceQueue, frozenset[int]] = {}  # the keys in the checkpoint that are uploads
+        self._busy = 0.0
+        self._warned = False
+        self.pinned_budget = MAX_PINNED_BYTES
+
+    def survey(self, elapsed: float) -> None:
+        """The part of the accounts that is too slow to do after every batch."""
+        sender, self._resting = self._sender, False
+        if self._keeps_values and any(queue.in_flight.calls for queue in sender.queues):
+            self._busy += elapsed
+        if sender.history.recent:
+            sender.history.measure(sender.cluster.sizes)
+            self.pinned_budget = min(MAX_PINNED_BYTES, self._manager.store_bytes() // _STORE_SHARE)
+
+    def tend(self) -> None:
+        if not (self._attempt or self._resting) and (self._fullness() > 1 / 2 or self._busy > _BUSY_SECONDS):
+            self.begin()
+
+    def blocker(self) -> Callable[[], None] | None:
+        """A pause for the caller, while the log is nearly full and its cut is under way."""
+        attempt = self._attempt
+        if attempt and self._fullness() > 3 / 4 and time.monotonic() < attempt.began + _PATIENCE_SECONDS:
+            return partial(time.sleep, 0.005)
+        return None
+
+    def _fullness(self) -> float:
+        history = self._sender.history
+        return max(history.recent_weight / history.budget, history.pinned / self.pinned_budget)
+
+    def begin(self) -> None:
+        sender = self._sender
+        sender.flush()
+        self._busy = 0.0
+        if not self._keeps_values:
+            sender.history.cut(len(sender.history.recent), {})
+            for queue in sender.queues:
+                queue.cancellations = []
+                queue.in_flight.retire(ask=True)  # its calls hold their imports too
+            return
+        queues = [queue for queue in sender.queues if queue.started]
+        room = self._room() // max(len(queues), 1)
+        parts = [self._ask(queue, room if self._deaths[queue] < _MAX_DEATHS else 0) for queue in queues]
+        self._attempt = Attempt(len(sender.history.recent), parts, time.monotonic())
+        sender.cluster.in_background(partial(self._secure, self._attempt))
+
+    def abandon(self, dead: DeviceQueue) -> None:
+        """The last checkpoint and the log are still whole."""
+        self._deaths[dead] += self._attempt is not None or self._resting
+        self._attempt = None
+
+    def _room(self) -> int:
+        return self._manager.store_bytes() // _STORE_SHARE
+
+    def _ask(self, queue: DeviceQueue, room: int) -> Part:
+        history = self._sender.history
+        uploads = {
+            id: shipment.ref
+            for segment in history.replayable(queue)
+            for id, shipment in segment.imports.items()
+            if shipment.is_upload
+        }
+        places = {}
+        if (last := history.checkpoint.get(queue)) is not None:
+            places = {id: (view.key, view.offset) for id, view in last.values.items() if _is_saved(view, last)}  # type: ignore[union-attr]
+            uploads |= {key: last.stored[key] for key in self._uploads[queue]}
+        call = self._sender.send(queue, Request("snapshot", (Known(places, frozenset(uploads)), room)))
+        kernels = {key: code for key, code in (queue.kernels | variants.shipped).items() if key in queue.defined}
+        return Part(call, uploads, kernels)
+
+    def _secure(self, attempt: Attempt) -> None:
+        """Copies the devices' buffers into objects of this process, on this node, which outlive any other."""
+        snapshots: list[Snapshot] | None = []
+        try:
+            for part in attempt.parts:
+                snapshot = wait_for(part.call.reply, while_=lambda: self._attempt is attempt)
+                part.call.note_answer()
+                part.call.reply.release()  # or it would pin every buffer until the last is copied
+                for key in list(snapshot.stored):
+                    self._copy_here(snapshot.stored, key, attempt)
+                snapshots.append(snapshot)  # type: ignore[union-attr]
+        except OpError:  # a device died, or the context was closed
+            snapshots = None
+        finally:
+            self._sender.post(partial(self._complete, attempt, snapshots))
+
+    def _copy_here(self, stored: dict[int, Any], key: int, attempt: Attempt) -> None:
+        cluster = self._sender.cluster
+        data = wait_for(cluster.reply_of(stored.pop(key)), while_=lambda: self._attempt is attempt)
+        try:
+            stored[key] = cluster.guarded(cluster.put, data)
+        except ResourceExhaustedError:
+            return
+
+    def _complete(self, attempt: Attempt, snapshots: list[Snapshot] | None) -> None:
+        if attempt is not self._attempt:
+            return
+        self._attempt = None
+        if snapshots is None or len(snapshots) < len(attempt.parts):
+            self._resting = True
+            return
+        history, checkpoint = self._sender.history, {}
+        for part, snapshot in zip(attempt.parts, snapshots, strict=True):
+            queue = part.call.queue
+            whole = checkpoint[queue] = _merged(history.checkpoint.get(queue), snapshot, part)
+            self._uploads[queue] = frozenset(whole.stored.keys() & part.uploads.keys())
+            queue.cancellations = [later for later in queue.cancellations if later.call.number > part.call.number]
+            queue.stopped = {}  # a death would have ended this attempt, so they are all from before it
+            self._warn_of_unsaved(queue, whole)
+        history.cut(attempt.segments, checkpoint)
+        self._deaths.clear()
+
+    def _warn_of_unsaved(self, queue: DeviceQueue, snapshot: Snapshot) -> None:
+        unsaved = sum(isinstance(view, View) and not _is_saved(view, snapshot) for view in snapshot.values.values())
+        if unsaved and not self._warned:
+            self._warned = True
+            _logger.warning(
+                "eagre: %d of the tensors on %s would not survive its death, as they do not fit in a checkpoint. "
+                "That may take %s, a quarter of Ray's object store, shared among the devices. The program goes on",
+                *(unsaved, queue.device, format_bytes(self._room())),
+            )
+
+
+def _is_saved(view: object, snapshot: Snapshot) -> bool:
+    return isinstance(view, View) and (view.key in snapshot.inline or view.key in snapshot.stored)
+
+
+def _merged(last: Snapshot | None, news: Snapshot, part: Part) -> Snapshot:
+    """A whole snapshot, from what a device found new and what is still alive of the last."""
+    last = last or Snapshot({}, {}, {})
+    values = {id: view or last.values[id] for id, view in news.values.items()}
+    keys = {view.key for view in values.values() if isinstance(view, View)}
+    inline = {key: data for key, data in (last.inline | news.inline).items() if key in keys}
+    stored = {key: ref for key, ref in (last.stored | part.uploads | news.stored).items() if key in keys}
+    return Snapshot(values, inline, stored, news.unread, part.kernels)

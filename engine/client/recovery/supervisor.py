@@ -1,0 +1,133 @@
+"""Notices deaths, and has each dead device rebuilt or, failing that, its tensors failed."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from eagre.actors import scheduler_state as events
+from eagre.actors.nodes import NO_START
+from eagre.devices.protocol.errors import UnavailableError
+from eagre.devices.protocol.failures import Failure
+from eagre.engine.client.device_manager import DeviceManager
+from eagre.engine.client.in_flight import Call, InFlight
+from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.client.recovery.checkpoints import Checkpoints
+from eagre.engine.client.recovery.replaying import renew_imports, replay
+from eagre.engine.client.scheduler_link import SchedulerLink
+from eagre.engine.client.sender import Sender
+
+if TYPE_CHECKING:
+    from eagre.actors.cluster import Reply
+
+SURVEY_SECONDS = 0.09
+_logger = logging.getLogger("eagre")
+
+
+class Supervisor:
+    """Works on the sender thread. `on_change` is told when devices have come or gone, or values are lost."""
+
+    def __init__(
+        self,
+        sender: Sender,
+        scheduler: SchedulerLink,
+        manager: DeviceManager,
+        on_change: Callable[[], None],
+        *,
+        recovery: bool,
+    ) -> None:
+        self._sender, self._scheduler, self._manager, self._on_change = sender, scheduler, manager, on_change
+        self.recovery = recovery
+        self.checkpoints = Checkpoints(sender, manager, keeps_values=recovery)
+        self._setbacks: dict[InFlight, Reply] = {}  # what each replacement says of its predecessor
+        self._surveyed = time.monotonic()
+        self.chores: list[Callable[[], None]] = []  # done at each survey
+
+    def start(self, queue: DeviceQueue) -> None:
+        self._manager.start(queue)
+
+    def tend(self, *, idle: bool) -> None:
+        """Called between batches. It asks Ray about replies only when `idle`, as that takes a core from a kernel."""
+        for queue in self._sender.queues:
+            if (last := queue.in_flight.retire(ask=idle)) is not None:
+                self._look_at(last)
+        if (elapsed := time.monotonic() - self._surveyed) >= SURVEY_SECONDS:
+            self._surveyed += elapsed
+            self._survey()
+            self.checkpoints.survey(elapsed)
+        self.checkpoints.tend()
+
+    def blocker(self) -> Callable[[], object] | None:
+        return self.checkpoints.blocker()
+
+    def _survey(self) -> None:
+        cluster = self._sender.cluster
+        if cluster.scheduler_is_dead():
+            self._scheduler.rebuild()
+        for queue in self._sender.queues:
+            if queue.started and cluster.device_is_dead(queue.device):  # a call to it brings the cause
+                self._look_at(Call(queue, queue.in_flight, 0, cluster.call(queue.device, "health")))
+        for chore in self.chores:
+            chore()
+
+    def _look_at(self, call: Call) -> None:
+        try:
+            call.reply.get()
+            call.note_answer()
+        except UnavailableError as error:
+            self.mourn(call, error.message)
+        except TimeoutError:
+            pass
+
+    def mourn(self, call: Call, cause: str) -> Failure | None:
+        """Deals with the death that ended a call. Returns why the device's values are lost, unless they are rebuilt."""
+        queue = call.queue
+        if not call.is_stale:
+            self.checkpoints.abandon(queue)
+            verdict = self._scheduler.ask(events.DeviceDied(queue.device, queue.epoch, self._was_fruitless(queue)))
+            devices, moves = self._manager.devices, self._has_lost_its_node(queue)
+            if not self.recovery or cause.startswith(NO_START):
+                self._give_up(queue, verdict.epoch, cause)
+            elif verdict.hopeless:
+                self._give_up(queue, verdict.epoch, f"it died again and again while it was being rebuilt: {cause}")
+            elif moves and not self._manager.relocate(queue):
+                self._give_up(queue, verdict.epoch, f"its node is gone, and no other has room for it: {cause}")
+            else:
+                ours = (failure for failure in verdict.stopped if failure.client == self._sender.client)
+                queue.stopped |= {failure.stopped[1]: failure for failure in ours}
+                self._rebuild(queue, verdict.epoch, cause, moves)
+            if self._manager.devices is not devices or call.in_flight.epoch in queue.losses:
+                self._on_change()
+        return queue.losses.get(call.in_flight.epoch)
+
+    def _has_lost_its_node(self, queue: DeviceQueue) -> bool:
+        """Ray may not know yet. Then the replacement waits on that node until it does, and dies in turn."""
+        self._manager.refresh()
+        return queue.device not in self._manager.devices
+
+    def _was_fruitless(self, queue: DeviceQueue) -> bool:
+        """Whether a replacement never came up, or found that the one before it had not caught up."""
+        reply = self._setbacks.pop(queue.in_flight, None)
+        try:
+            return reply is not None and reply.get()
+        except (TimeoutError, UnavailableError):
+            return True
+
+    def _rebuild(self, queue: DeviceQueue, epoch: int, cause: str, moves: bool) -> None:
+        where = f" on the node {self._manager.devices[queue.device].node.address}" if moves else ""
+        _logger.warning("eagre: %s died, and its tensors are being rebuilt%s (%s)", queue.device, where, cause)
+        queue.succeed(epoch, moved=moves)
+        self._manager.start(queue)
+        self._setbacks[queue.in_flight] = self._sender.cluster.call(queue.device, "follows_a_setback")
+        replay(self._sender, queue)
+        renew_imports(self._sender, queue, for_good=False)
+
+    def _give_up(self, queue: DeviceQueue, epoch: int, cause: str) -> None:
+        """The device starts afresh, and empty, when it is next used."""
+        sender = self._sender
+        message = f"{queue.device} died, and the tensors that it held are lost ({cause})"
+        loss = Failure(sender.client, next(sender.ids), UnavailableError, message, None, queue.device)
+        self._scheduler.tell(events.OpsFailed((loss,)))
+        queue.lose(epoch, loss)
+        sender.history.checkpoint.pop(queue, None)
+        renew_imports(sender, queue, for_good=True)

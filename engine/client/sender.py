@@ -1,0 +1,254 @@
+"""The log of pending ops, and the one thread that turns it into Ray calls.
+
+Ctrl-C strikes only the main thread, so a batch that is sent from here is never lost or doubled. A read with few ops
+before it takes a shorter way: see `express`.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from eagre.devices.protocol import variants
+from eagre.devices.protocol.errors import FailedPreconditionError
+from eagre.devices.protocol.instructions import OUTPUT, QUEUE, Batch, Record, Request
+from eagre.engine.base.promise import Promise
+from eagre.engine.client.history import History, Segment
+from eagre.engine.client.in_flight import Call
+from eagre.engine.client.inline_send import InlineSender
+from eagre.engine.client.queues import DeviceQueue, Shipment, sources_of
+
+if TYPE_CHECKING:
+    from eagre.actors.cluster import Cluster
+
+BATCH_ENTRIES = 3072  # ops and frees
+_MAX_STRETCH = 2  # of that, when they go to many devices; a longer batch would pass through the object store
+_ALERT_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
+_IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
+_ALERT_TICKS = 4  # few, as each takes a core from a running kernel for a moment
+
+T = TypeVar("T")
+
+
+class Lease(weakref.ref[Any]):
+    """Watches a value, and joins the log when it is dropped. No Python code runs then, so no Ctrl-C is swallowed."""
+
+    __slots__ = ("record",)
+
+    record: Record  # of the op that made the value, with the value's own id
+
+
+class Caretaker(Protocol):
+    """Looks after the devices, on the sender thread."""
+
+    recovery: bool
+
+    def start(self, queue: DeviceQueue) -> None: ...
+
+    def tend(self, *, idle: bool) -> None: ...
+
+    def blocker(self) -> Callable[[], object] | None:
+        """A short wait, if the caller must not issue more for now."""
+
+
+class Sender:
+    def __init__(self, client: str, cluster: "Cluster") -> None:
+        self.client = client
+        self.cluster = cluster
+        # In program order: records, the leases of dropped values, and jobs for this thread.
+        self.log: list[Any] = []
+        self.note_drop = self.log.append  # bound once, or each lease would hold a method of its own
+        self.live: dict[int, Lease] = {}
+        self.ids = itertools.count()
+        self.attention = BATCH_ENTRIES  # a caller who finds the log longer than this calls `attend` first
+        self.queues: list[DeviceQueue] = []
+        self.history = History()
+        self.closed: str | None = None
+        self._bell: SimpleQueue[object] = SimpleQueue()
+        self._idle = False
+        self._inline = InlineSender()
+        self._was_read = False  # since the last tick
+        self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
+
+    def start(self, caretaker: Caretaker) -> None:
+        self._caretaker = caretaker
+        self._thread.start()
+
+    # For any thread.
+
+    def attend(self) -> None:
+        """Wakes an idle sender, or hands it a full log and waits while too much is in flight."""
+        self.check_open()
+        if self._idle and len(self.log) < BATCH_ENTRIES:
+            self._idle, self.attention = False, BATCH_ENTRIES
+            self._bell.put(None)
+            return
+        # Waiting gives the sender the interpreter at once, instead of at the next thread switch.
+        while (wait := self.run(self._relieve)) is not None:
+            wait()
+
+    def post(self, job: Callable[[], object]) -> None:
+        """Runs a job on the sender thread, soon, and in order with the ops."""
+        self.log.append(job)
+        self._bell.put(None)
+
+    def run(self, job: Callable[[], T]) -> T:
+        """Like `post`, but waits for the job's result."""
+        if threading.get_ident() == self._thread.ident:
+            return job()
+        promise = Promise()
+
+        def keep() -> None:
+            try:
+                promise.keep(job())
+            except Exception as error:
+                promise.fail(error)
+
+        self.check_open()
+        self.post(keep)
+        while not promise.wait(0.1):
+            self.check_open()
+        return promise.result()
+
+    def send_now(self, queue: DeviceQueue, request: Request) -> Call | None:
+        """Sends a request and the ops before it from this thread, if they are few and plain."""
+        call = self._inline.send(self, queue, request) if self.cluster.sends_at_once else None
+        self._was_read = True
+        return call
+
+    def check_open(self) -> None:
+        if self.closed is not None:
+            raise FailedPreconditionError(self.closed)
+
+    def close(self, reason: str) -> None:
+        self.abandon(reason)
+        self._bell.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(30)
+
+    def abandon(self, reason: str) -> None:
+        self.closed = self.closed or reason
+        self.attention = -1
+
+    # For the sender thread.
+
+    def send(self, queue: DeviceQueue, request: Request | None = None, export: Shipment | None = None) -> Call:
+        """Sends a queue's pending entries as one batch."""
+        if not queue.started:
+            self._caretaker.start(queue)
+        queue.catch_up()
+        batch = Batch(self.client, queue.sent + 1, queue.entries, request, *self._changed_kernels(queue))
+        payload = batch.encode(bundled=queue.is_grouped)
+        sources = sources_of(queue.imports)
+        reply = self.cluster.run(queue.device, payload, sources)
+        if queue.entries or export or batch.definitions or batch.forgotten:
+            self.history.add(Segment(queue, batch.number, next(self.ids), payload, queue.imports, export))
+        return queue.launch(reply, len(payload), sources, awaited=request is not None)
+
+    def export(self, queue: DeviceQueue, id: int, direction: str, nbytes: int) -> Shipment:
+        """Exports a value for `DeviceQueue.receive`. Do both in one job, so no checkpoint falls between."""
+        shipment = Shipment(None, nbytes, queue, self._caretaker.recovery)
+        shipment.ref = self.send(queue, Request("export", (id, direction)), shipment).reply.ref
+        return shipment
+
+    def forget(self, queue: DeviceQueue, key: str) -> None:
+        """Drops a kernel whose op is gone, once the ops that use it have been sent."""
+        if queue.active:
+            queue.forgotten.append(key)
+        else:
+            queue.kernels.pop(key, None)
+
+    def flush(self) -> None:
+        for queue in self.queues:
+            queue.catch_up()
+            if (queue.entries or queue.forgotten) and queue.active:
+                self.send(queue)
+
+    def _changed_kernels(self, queue: DeviceQueue) -> tuple[dict[str, bytes] | None, tuple[str, ...]]:
+        """The definitions that the device lacks, and the keys of those that it can drop."""
+        if queue.has_its_kernels():
+            return None, ()
+        missing = {key: code for key, code in (queue.kernels | variants.shipped).items() if key not in queue.defined}
+        forgotten, queue.forgotten = tuple(queue.forgotten), []
+        queue.defined.update(missing)
+        queue.defined.difference_update(forgotten)
+        for key in forgotten:
+            queue.kernels.pop(key, None)
+        return missing, forgotten
+
+    def _relieve(self) -> Callable[[], object] | None:
+        before = [queue.sent for queue in self.queues]
+        self.flush()
+        calls = sum(queue.sent > sent for queue, sent in zip(self.queues, before, strict=False))
+        self.attention = BATCH_ENTRIES * min(max(calls // 2, 1), _MAX_STRETCH)  # each call needs its share of ops
+        return self._blocker()
+
+    def _blocker(self) -> Callable[[], object] | None:
+        blocker = self._caretaker.blocker()
+        for queue in self.queues:
+            if (call := queue.in_flight.blocker()) is not None:
+                blocker = partial(call.reply.done, 0.1)
+        if blocker is not None:
+            self._idle, self.attention = False, -1
+        return blocker
+
+    def _serve(self) -> None:
+        quiet_ticks = 0
+        try:
+            while self.closed is None:
+                try:
+                    self._bell.get(timeout=_IDLE_SECONDS if self._idle else _ALERT_SECONDS)
+                    rung = True
+                except Empty:
+                    rung = False
+                with self._inline.turn:
+                    self.cluster.check()
+                    self._inline.finish(self)
+                    # In a loop that reads, the next read takes the ops along; this thread would only double the calls.
+                    was_read, self._was_read = self._was_read, False
+                    quiet_ticks = 0 if rung or was_read or self.log else quiet_ticks + 1
+                    if rung or not was_read or self._idle:
+                        self._drain(flush=not rung)
+                    self._caretaker.tend(idle=self._idle)
+                    if self._blocker() is None and quiet_ticks > _ALERT_TICKS:
+                        self._idle, self.attention = True, -1
+        except FailedPreconditionError as error:
+            self.abandon(error.message)
+        except BaseException as error:
+            self.abandon(f"this context stopped after an internal error: {error!r}")
+            raise
+        finally:
+            with self._inline.turn:  # no reader is sending
+                self.cluster.close(str(self.closed))
+            self.abandon(str(self.closed))
+            self.log.clear()
+            self.live.clear()
+            self.queues.clear()
+            self.history = History()
+
+    def _drain(self, flush: bool) -> None:
+        count = len(self.log)
+        entries = self.log[:count]
+        del self.log[:count]
+        # A queue is listed before any op names it.
+        appends = [queue.add if queue.is_grouped else queue.entries.append for queue in self.queues]
+        release = self.live.pop
+        for entry in entries:
+            if type(entry) is tuple:
+                appends[entry[QUEUE]](entry)
+            elif type(entry) is Lease:
+                try:
+                    record = entry.record
+                    release(record[OUTPUT])
+                except (AttributeError, KeyError):  # Ctrl-C struck before its op was committed
+                    continue
+                appends[record[QUEUE]](record[OUTPUT])
+            else:
+                entry()
+        # Frees alone wait for the timer: sent at once, they would double the calls of a loop that reads.
+        for queue in self.queues:
+            if queue.has_ops() or (flush and queue.started and (queue.entries or queue.forgotten)):
+                self.send(queue)

@@ -1,0 +1,1 @@
+"""The path of an op: tensors, dispatch, planning and reading."""

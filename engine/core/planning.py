@@ -1,0 +1,257 @@
+"""Decides, once for each line and kind of input, what an op's outputs are and where it runs."""
+
+import os
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from eagre.actors.placement import Question
+from eagre.devices.protocol.dtypes import WEAK_TYPES, dtype_name
+from eagre.devices.protocol.errors import InvalidArgumentError, OpError
+from eagre.devices.protocol.failures import Diagnosis, Site, diagnose
+from eagre.devices.protocol.instructions import Role, Step
+from eagre.devices.protocol.names import DEVICE_TYPES, DeviceName, parse_name, parse_request
+from eagre.devices.protocol.specs import UNKNOWN, Spec
+from eagre.engine.base.op import Op
+from eagre.engine.base.sites import replayed_site, site_of
+from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.core import placing
+from eagre.engine.runtime.runtime import Runtime
+from eagre.engine.runtime.scope import Scope
+from eagre.engine.runtime.value import Kind, kind_of
+
+MAX_RANK = 64
+MAX_OUTPUTS = 2**20  # each is an object in the caller's process
+_MAX_PLANS = 16_384
+_MAX_PLANS_OF_AN_OP = 64
+
+
+class Late(NamedTuple):
+    """Stands for an attribute that is a tensor, which follows the other operands."""
+
+
+class Beside(NamedTuple):
+    """As `device`, places an op where a value of this kind is, no more deliberately than that value."""
+
+    kind: Kind
+
+
+class Plan:
+    __slots__ = ("code", "issuer", "kind", "kinds", "moves", "queue", "queue_index", "step", "synchronous")
+
+    step: Step
+    code: bytes  # the step, encoded only for an eager op: a trace has no use for it
+    queue: DeviceQueue
+    queue_index: int
+    kinds: list[Kind]  # of the outputs
+    kind: Kind | None  # of the only output, if running the op takes nothing but its record
+    moves: dict[int, bool]  # the operands that are on other devices, and whether to warn of each
+    synchronous: bool
+    issuer: CodeType  # kept alive because its id is in the plan's key
+
+
+def plan_for(
+    runtime: Runtime, op: Op, operands: Sequence[Kind | type], attrs: dict[str, Any], scope: Scope, frame: FrameType
+) -> Plan:
+    """The plan of an eager op, kept under the key by which dispatch finds it."""
+    key: tuple[Any, ...] = (op, scope, id(frame.f_code), frame.f_lasti, *operands, *attrs.items())
+    if (site := replayed_site.get()) is not None:
+        key += (site,)
+    plans, capacity = runtime.plans, _MAX_PLANS
+    if op.kernels:  # its plans must not keep it, and with it its kernel on each device, alive
+        plans, capacity, key = runtime.plans_by_op.setdefault(op, {}), _MAX_PLANS_OF_AN_OP, key[1:]
+    if (plan := look_up(plans, op, key)) is None:
+        if len(plans) >= capacity:
+            plans.clear()
+        plan = make_plan(runtime, op, operands, attrs, scope, site or site_of(frame))
+        plan.code, plan.issuer = plan.step.encode(), frame.f_code
+        plans[key] = plan
+    return plan
+
+
+def look_up(plans: dict[tuple[Any, ...], Plan], op: Op, key: tuple[Any, ...]) -> Plan | None:
+    try:
+        return plans.get(key)
+    except TypeError as error:
+        raise TypeError(f"{op.name}: an argument that is not a tensor must be hashable: {error}") from None
+
+
+def make_plan(
+    runtime: Runtime, op: Op, operands: Sequence[Kind | type], attrs: dict[str, Any], scope: Scope, site: Site
+) -> Plan:
+    """`operands` has a `Kind` for each tensor and the class of each immediate."""
+    options, attrs = runtime.options, dict(attrs)
+    device = attrs.pop("device", None)
+    if op.needs_precision:
+        attrs["precision"] = options.default_precision
+    late = tuple(name for name, value in attrs.items() if type(value) is Late)
+    specs = [operand.spec if isinstance(operand, Kind) else _immediate(operand) for operand in operands]
+    outputs, refusal = _predict(op, specs, attrs, late)
+    data = [kind for kind in operands[: len(operands) - len(late)][: op.data] if isinstance(kind, Kind)]
+    question = _question(runtime, op, data, outputs)
+    pinned = _pinned(device)
+    queues = [kind.queue for kind in operands if isinstance(kind, Kind)]
+    queue: DeviceQueue
+    if (group := placing.group_for(runtime, op, queues, pinned, scope.device)) is not None:
+        queue, reason, deliberate = group, "once on each component of the parallel device", True
+    else:
+        queue, reason, deliberate = _place(runtime, question._replace(pinned=pinned), data, device, scope, site)
+    from_shape = op.host_result or _is_shape_arithmetic(op, operands, outputs)
+
+    plan = Plan()
+    plan.kinds = [kind_of(runtime, spec, queue, deliberate, op.host_data, from_shape) for spec in outputs]
+    on_host = all(kind.on_host for kind in plan.kinds) and not (op.kernels or op.drive)
+    on_host |= group is not None and placing.needs_host(runtime, group, question)
+    custom = _send_kernel(runtime, op, queue)
+    roles = tuple(Role.VALUE if isinstance(operand, Kind) else Role.IMMEDIATE for operand in operands)
+    attrs = {name: value for name, value in attrs.items() if name not in late}
+    plan.step = Step(
+        op.name,
+        attrs,
+        roles,
+        tuple(specs),
+        outputs,
+        queue.device,
+        reason,
+        site,
+        late,
+        refusal,
+        on_host,
+        custom,
+        op.impure,
+    )
+    plan.queue, plan.queue_index = queue, queue.index
+    plan.moves = {
+        position: position < len(operands) - len(late) and _judge_move(runtime, op, kind, queue)
+        for position, kind in enumerate(operands)
+        if isinstance(kind, Kind) and kind.queue is not queue
+    }
+    plan.synchronous = options.synchronous or scope.synchronous
+    plain = not (plan.moves or plan.synchronous or options.log_device_placement or op.count or op.host_data)
+    plan.kind = plan.kinds[0] if plain else None
+    return plan
+
+
+def _is_shape_arithmetic(op: Op, operands: Sequence[Kind | type], outputs: tuple[Spec, ...]) -> bool:
+    inputs = [kind for kind in operands if isinstance(kind, Kind)]
+    specs = [*(kind.spec for kind in inputs), *outputs]
+    return (
+        not (op.copies or op.kernels or op.drive)
+        and any(kind.from_shape for kind in inputs)
+        and all(kind.from_shape or kind.host_data for kind in inputs)
+        and all(spec.dtype is not None and spec.dtype.kind in "iu" for spec in specs)
+    )
+
+
+def _send_kernel(runtime: Runtime, op: Op, queue: DeviceQueue) -> str | None:
+    """Has an op's own kernel sent ahead, to stay on the device for as long as the op lives. Returns its key."""
+    if op.kernels is None:
+        return None
+    if op not in queue.kernel_keys:
+        key = os.urandom(8).hex()
+        for member in queue.members:
+            member.kernels[key] = op.kernels["GPU" if member.is_gpu and "GPU" in op.kernels else "CPU"]
+            weakref.finalize(op, runtime.sender.log.append, partial(runtime.sender.forget, member, key)).atexit = False
+        queue.kernel_keys[op] = key
+    return queue.kernel_keys[op]
+
+
+def _immediate(python_type: type) -> Spec:
+    return Spec(python_type, ()) if python_type in WEAK_TYPES else UNKNOWN
+
+
+def _predict(
+    op: Op, specs: list[Spec], attrs: dict[str, Any], late: tuple[str, ...]
+) -> tuple[tuple[Spec, ...], Diagnosis | None]:
+    """The outputs' specs, or why the op must fail."""
+    if (count := op.count(attrs) if op.count else 1) > MAX_OUTPUTS:
+        raise ValueError(f"{op.name}: an op has at most {MAX_OUTPUTS:,} outputs, not {count:,}")
+    unknown = (UNKNOWN,) * count
+    if late == ("shape",) and specs[-1].complete and specs[-1].ndim <= 1:  # its length is the rank
+        specs, attrs = specs[:-1], attrs | {"shape": (None,) * min(MAX_RANK + 1, *specs[-1].shape or (1,))}
+    elif late:
+        return unknown, None
+    if not op.any_rank and not all(spec.ranked for spec in specs):
+        return unknown, None
+    try:
+        predicted = op.rule(*specs, **attrs)
+        outputs = tuple(predicted) if isinstance(predicted, list) else (predicted,)
+        if any(spec.shape is not None and spec.ndim > MAX_RANK for spec in outputs):
+            raise ValueError(f"a tensor has at most {MAX_RANK} dimensions")
+    except (ValueError, IndexError, OpError) as error:
+        return unknown, diagnose(error)
+    except TypeError as error:
+        raise TypeError(f"{op.name}: {error}") from None
+    return outputs, None
+
+
+def _question(runtime: Runtime, op: Op, data: list[Kind], outputs: tuple[Spec, ...]) -> Question:
+    results = _dtype_names(outputs)
+    dtypes = _dtype_names([kind.spec for kind in data]) if data else results
+    custom = frozenset(DEVICE_TYPES if op.drive or op.universal else op.kernels or ()) or None
+    soft = runtime.options.soft_device_placement
+    return Question(op.name, dtypes, soft, host_data=op.host_data, results=results, custom=custom)
+
+
+def _pinned(device: Any) -> DeviceName | None:
+    if isinstance(device, Beside):
+        return parse_name(device.kind.queue.device)
+    return None if device is None else parse_request(device)
+
+
+def _place(
+    runtime: Runtime, question: Question, data: list[Kind], device: Any, scope: Scope, site: Site
+) -> tuple[DeviceQueue, str, bool]:
+    """The op's device, the reason for it, and whether it was chosen on purpose."""
+    votes: Counter[str] = Counter()
+    for kind in data:
+        if kind.deliberate:
+            votes[kind.queue.device] += kind.spec.nbytes
+    deliberate = True
+    if device is not None:
+        deliberate = not isinstance(device, Beside) or device.kind.deliberate
+    elif scope.device is not None:
+        question = question._replace(scope=scope.device)
+    elif votes:
+        question = question._replace(inputs_on=parse_name(max(votes, key=votes.__getitem__)))
+    else:
+        deliberate = False
+    placement = runtime.place(question)
+    if placement.device is None:
+        raise InvalidArgumentError(f"cannot be placed: {placement.reason}", question.op)
+    if placement.warning and not runtime.warned_of_unused_gpus:
+        runtime.warned_of_unused_gpus = True
+        warnings.warn_explicit(placement.warning, UserWarning, site.filename, site.lineno)
+    reason = "beside the value that it belongs to" if isinstance(device, Beside) else placement.reason
+    return runtime.queue(str(placement.device)), reason, deliberate
+
+
+def _dtype_names(specs: Sequence[Spec]) -> frozenset[str]:
+    return frozenset(dtype_name(spec.dtype) for spec in specs if spec.dtype is not None)
+
+
+def warn_of_moves(plan: Plan, operands: Sequence[Any]) -> None:
+    """`operands` has the kind of each that moves."""
+    step = plan.step
+    for position in (position for position, warn in plan.moves.items() if warn):
+        message = f"{step.op}: copying an input from {operands[position].queue.device} to {step.device}"
+        warnings.warn_explicit(message, UserWarning, step.site.filename, step.site.lineno)
+
+
+def _judge_move(runtime: Runtime, op: Op, kind: Kind, target: DeviceQueue) -> bool:
+    """Applies the copy policy to an input on another device: raises, or says whether to warn."""
+    policy = runtime.options.device_policy
+    if op.copies or op.prejudged or policy == "silent" or (kind.host_data and not kind.deliberate):
+        return False
+    if policy == "explicit":
+        raise InvalidArgumentError(
+            f"an input is on {kind.queue.device} but the op is on {target.device}, and device_policy is "
+            "'explicit'. Copy it first with .to_device(), .cpu() or .gpu()",
+            op.name,
+            target.device,
+        )
+    return True

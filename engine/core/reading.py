@@ -1,0 +1,122 @@
+"""Reading values: where results, and failures, come back to the caller."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.protocol import variants
+from eagre.devices.protocol.components import by_component
+from eagre.devices.protocol.errors import InvalidArgumentError
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.instructions import Request
+from eagre.devices.protocol.specs import Spec, merged
+from eagre.engine.base.promise import FOREVER, Deadline
+from eagre.engine.base.waits import waits
+from eagre.engine.client.queues import DeviceQueue, Group
+from eagre.engine.core.placing import described
+from eagre.engine.runtime.requests import raise_failure, request_all, request_one
+from eagre.engine.runtime.runtime import Runtime
+from eagre.engine.runtime.value import Value
+
+_BYTES_PER_THREAD = 8 * 1024 * 1024
+
+
+def fetch(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Any]:
+    """The values as NumPy arrays, which may be read-only views of the object store."""
+    return [variants.from_wire(data) for data in fetch_as_sent(values, deadline)]
+
+
+@waits("read")
+def fetch_as_sent(values: Sequence[Value], deadline: Deadline) -> list[Any]:
+    for value in values:
+        if type(value.kind.queue) is Group:
+            resolve_specs([value], deadline)  # a failure tells more
+            raise _unreadable(value)
+    return _ask("fetch", values, deadline)
+
+
+@waits("read")
+def fetch_components(value: Value, deadline: Deadline = FOREVER) -> list[Any]:
+    """A parallel value as an array for each component."""
+    return [variants.from_wire(data) for data in _ask_members("fetch", [value], deadline)[0]]
+
+
+def disagreement(value: Value, quality: str) -> InvalidArgumentError:
+    """The error for asking a parallel tensor for something in which its components differ."""
+    devices = [queue.device for queue in value.kind.queue.members]
+    specs = by_component(devices, _ask_members("describe", [value], FOREVER)[0])
+    return InvalidArgumentError(f"this parallel tensor has no one {quality}, as it is {specs}. Unpack it first")
+
+
+def _unreadable(value: Value) -> TypeError:
+    return TypeError(
+        f"a parallel tensor has a value on each component of {described(value.kind.queue)}; "
+        "read pd.unpack(t) or pd.gather(t)"
+    )
+
+
+@waits("wait")
+def resolve_specs(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Spec]:
+    """Waits for the values, and replaces what was predicted of them by what is true."""
+    specs = _ask("describe", values, deadline)
+    for value, spec in zip(values, specs, strict=True):
+        if not value.kind.spec.complete:
+            value.kind = value.kind.with_spec(value.runtime, spec)
+    return specs
+
+
+def object_ref(value: Value) -> Any:
+    if type(value.kind.queue) is Group:
+        raise _unreadable(value)
+    sender, queue = value.runtime.sender, value.kind.queue
+    sender.check_open()
+    if hasattr(value, "upload"):
+        return value.upload
+    if not hasattr(value, "published") or value.published.is_stale:  # it may have died with the device
+        request = Request("publish", (value.id,))
+        value.published = sender.run(lambda: sender.send(queue, request))
+    return value.published.reply.shared_ref()
+
+
+def _ask(method: str, values: Sequence[Value], deadline: Deadline) -> list[Any]:
+    """One answer for each value, in one round trip for each device. Raises the earliest root cause."""
+    if len(values) == 1 and type(values[0].kind.queue) is not Group:  # the usual read, whose latency counts
+        (value,) = values
+        raise_failure(value.kind.queue.loss_of(value.id))
+        answer = request_one(value.runtime, value.kind.queue, Request(method, (value.id,)), deadline)
+        return [raise_failure(answer[0])]
+    return [answers[0] if len(answers) == 1 else merged(answers) for answers in _ask_members(method, values, deadline)]
+
+
+def _ask_members(method: str, values: Sequence[Value], deadline: Deadline) -> list[list[Any]]:
+    """For each value, the answer of each device that holds it."""
+    wanted: dict[Runtime, dict[DeviceQueue, list[int]]] = {}
+    for value in values:
+        for queue in value.kind.queue.members:
+            raise_failure(queue.loss_of(value.id))
+            wanted.setdefault(value.runtime, {}).setdefault(queue, []).append(value.id)
+    answers: dict[tuple[DeviceQueue, int], Any] = {}
+    for runtime, queues in wanted.items():
+        requests = [(queue, Request(method, tuple(ids))) for queue, ids in queues.items()]
+        for (queue, ids), reply in zip(queues.items(), request_all(runtime, requests, deadline), strict=True):
+            for position, id in enumerate(ids):
+                answers[queue, id] = reply if type(reply) is Failure else reply[position]
+    if failures := [answer for answer in answers.values() if type(answer) is Failure]:
+        raise min(failures, key=lambda failure: failure.precedence).surface()
+    return [[answers[queue, value.id] for queue in value.kind.queue.members] for value in values]
+
+
+def owned_copy(array: Any) -> Any:
+    """A writable copy. A large one is shared among threads, as touching fresh pages is most of its cost."""
+    threads = min(array.nbytes // _BYTES_PER_THREAD, os.cpu_count() or 1, 8)
+    if threads < 2 or array.dtype.hasobject:
+        return array.copy()
+    from concurrent.futures import ThreadPoolExecutor
+
+    copy = np.empty(array.shape, array.dtype)
+    parts = (np.array_split(whole.reshape(-1), threads) for whole in (copy, array))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(np.copyto, *parts))
+    return copy

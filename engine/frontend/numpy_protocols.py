@@ -1,0 +1,78 @@
+"""Runs NumPy's ufuncs and functions as ops when they are given tensors. Nothing here reads a tensor."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import eagre as eg
+from eagre.devices.protocol.dtypes import WEAK_TYPES
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.frontend import numpy_functions
+
+_REDUCTIONS: dict[tuple[Any, str], Callable[..., Tensor]] = {
+    (np.add, "reduce"): eg.sum,
+    (np.multiply, "reduce"): eg.prod,
+    (np.maximum, "reduce"): eg.max,
+    (np.minimum, "reduce"): eg.min,
+    (np.logical_and, "reduce"): eg.all,
+    (np.logical_or, "reduce"): eg.any,
+    (np.add, "accumulate"): eg.cumulative_sum,
+    (np.multiply, "accumulate"): eg.cumulative_prod,
+}
+_IN_PLACE = ".at", ".copyto", ".fill_diagonal", ".place", ".put", ".put_along_axis", ".putmask"
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    name = f"the ufunc {ufunc.__name__}{'' if method == '__call__' else '.' + method}"
+    out, *more = options.pop("out", (None,))
+    if more or not isinstance(out, Tensor | None):
+        raise TypeError(
+            f"{name} cannot write a tensor into a NumPy array, as `array += tensor` or `out=` asks. "
+            "Write `array = array + tensor`, or read the tensor first with np.asarray(t)"
+        )
+    function = numpy_functions.UFUNCS.get(ufunc)
+    if (ufunc, method) in _REDUCTIONS:
+        result = _call(name, _REDUCTIONS[ufunc, method], inputs, {"axis": 0} | options)
+    elif function is None or method not in ("__call__", "outer"):
+        raise _lacking(name)
+    else:
+        if (dtype := options.pop("dtype", None)) is not None:
+            inputs = tuple(x if type(x) in WEAK_TYPES else eg.asarray(x, dtype=np.dtype(dtype)) for x in inputs)
+        if method == "outer":
+            first, second = map(eg.asarray, inputs)
+            inputs = first[(..., *[None] * second.ndim)], second
+        result = _call(name, function, inputs, options)
+    return result if out is None else out._replace(result)
+
+
+def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = f"{function.__module__}.{function.__name__}"
+    if function not in numpy_functions.FUNCTIONS:
+        raise _lacking(name)
+    given = {key: value for key, value in kwargs.items() if key != "out" or value is not None}
+    return _call(name, numpy_functions.FUNCTIONS[function], args, given)
+
+
+def _call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tuple(map(_as_numpy_means, args)), {key: _as_numpy_means(value) for key, value in kwargs.items()}
+    try:
+        return function(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(function).bind(*args, **kwargs)
+        except TypeError as mismatch:
+            raise _lacking(f"{name} with these arguments ({mismatch})") from None
+        raise
+
+
+def _as_numpy_means(argument: Any) -> Any:
+    """To NumPy's functions, the classes `float` and `int` are dtypes of 64 bits."""
+    return np.dtype(argument) if isinstance(argument, type) and argument in WEAK_TYPES else argument
+
+
+def _lacking(what: str) -> TypeError:
+    if what.endswith(_IN_PLACE):  # an update of what was read would never reach the tensor
+        return TypeError(f"eagre does not implement {what}. Assign with t[index] = value, or use eg.scatter_add")
+    return TypeError(f"eagre does not implement {what}. To run it in NumPy, read the tensor first with np.asarray(t)")

@@ -1,0 +1,27 @@
+"""Functions over nested lists, tuples and dicts of tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from eagre.engine.base.promise import Deadline
+from eagre.engine.core import reading
+from eagre.engine.core.tensor import Tensor
+
+
+def get(tree: Any, timeout: float | None = None) -> Any:
+    """The same structure with each tensor read as a NumPy array, in one round trip for each device."""
+    import optree  # on first use, to keep `import eagre` quick
+
+    leaves, structure = optree.tree_flatten(tree)
+    positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    arrays = reading.fetch([leaves[position]._value for position in positions], Deadline(timeout))
+    for position, array in zip(positions, arrays, strict=True):
+        leaves[position] = reading.owned_copy(array)
+    return optree.tree_unflatten(structure, leaves)
+
+
+def tree_map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """The same structure with `f` applied to each leaf, and to the matching leaves of `others`."""
+    import optree
+
+    return optree.tree_map(f, tree, *others)

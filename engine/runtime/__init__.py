@@ -1,0 +1,1 @@
+"""Contexts, scopes and values."""

@@ -1,0 +1,122 @@
+"""Asking devices for something, and waiting for the answer in a way that cannot hang."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from eagre.actors import scheduler_state as events
+from eagre.devices.protocol.errors import UnavailableError
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.instructions import Request
+from eagre.engine.base.promise import FOREVER, Deadline, wait_for
+from eagre.engine.client.in_flight import Call
+from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.runtime.runtime import Runtime
+
+_READS = ("fetch", "describe")
+_CONTROL_SECONDS = 0.05
+_PROMPT_SECONDS = 0.003
+_ATTEMPTS = 20  # in case it is the request itself that kills the device
+
+# A notebook puts here what shows a long wait's progress: an object to `update()` and `close()`, or `None`.
+watch_wait: Callable[[Runtime, DeviceQueue], Any] = lambda runtime, queue: None  # noqa: E731
+
+
+def request_all(
+    runtime: Runtime, requests: Sequence[tuple[DeviceQueue, Request]], deadline: Deadline = FOREVER
+) -> list[Any]:
+    """Each device's answer, after its pending ops; from one that is lost, a `Failure` instead."""
+    sender = runtime.sender
+    calls = sender.run(lambda: [sender.send(queue, request) for queue, request in requests])
+    return [_answer(runtime, call, request, deadline) for call, (_, request) in zip(calls, requests, strict=True)]
+
+
+def request_one(runtime: Runtime, queue: DeviceQueue, request: Request, deadline: Deadline = FOREVER) -> Any:
+    """One device's answer, as quickly as can be."""
+    sender = runtime.sender
+    call = sender.send_now(queue, request) or sender.run(lambda: sender.send(queue, request))
+    answer = runtime.cluster.guarded(call.reply.get_small, min(_PROMPT_SECONDS, deadline.remaining()))
+    if answer is not None:
+        call.note_answer()
+    return raise_failure(answer if answer is not None else _answer(runtime, call, request, deadline))
+
+
+def raise_failure(answer: Any) -> Any:
+    if type(answer) is Failure:
+        raise answer.surface()
+    return answer
+
+
+def control(runtime: Runtime, queue: DeviceQueue, method: str, *args: Any) -> Call:
+    """Calls a method that the device answers even while a kernel runs."""
+
+    def call() -> Call:
+        if queue.entries or not queue.started:
+            runtime.sender.send(queue)
+        return Call(queue, queue.in_flight, 0, runtime.cluster.call(queue.device, method, *args))
+
+    return runtime.sender.run(call)
+
+
+def _answer(runtime: Runtime, call: Call, request: Request, deadline: Deadline) -> Any:
+    """Asks again whenever the device is rebuilt."""
+    queue, sender = call.queue, runtime.sender
+    for _ in range(_ATTEMPTS):
+        try:
+            return _wait(runtime, call, request, deadline)
+        except UnavailableError as error:
+            cause = error.message
+        if (loss := runtime.mourn(call, cause)) is not None:
+            return loss
+        call = sender.run(lambda: sender.send(queue, request))
+    raise UnavailableError(f"{queue.device} died {_ATTEMPTS} times before it could answer ({cause})")
+
+
+def _wait(runtime: Runtime, call: Call, request: Request, deadline: Deadline) -> Any:
+    queue, overtaking, progress = call.queue, None, None
+    try:
+        while not call.is_stale:  # of an object on a lost node, Ray gives up only after half a minute
+            with suppress(TimeoutError):
+                answer = call.reply.get(deadline.remaining())
+                call.note_answer()
+                return answer if answer is not None or overtaking is None else wait_for(overtaking.reply)
+            # The values may exist already, with only later, slower ops between them and this read.
+            if request.method in _READS:
+                overtaking = overtaking or control(runtime, queue, "overtake", runtime.client, call.number, request)
+                if overtaking.reply.done(_CONTROL_SECONDS) and not call.is_stale:
+                    if (answer := wait_for(overtaking.reply)) is not None:
+                        return answer
+                    overtaking = None
+            deadline.check(f"the work on {queue.device}")
+            if progress := progress or watch_wait(runtime, queue):
+                progress.update()
+    finally:
+        if progress:
+            progress.close()
+    raise UnavailableError("its process has been replaced")
+
+
+def is_ready(runtime: Runtime, queue: DeviceQueue, id: int) -> bool:
+    """Whether a read would not have to wait. A device that is still starting has nothing ready."""
+    if queue.loss_of(id):
+        return True
+    call = control(runtime, queue, "holds", runtime.client, id)
+    try:
+        return call.reply.get()
+    except TimeoutError:
+        return False
+    except UnavailableError as error:
+        return runtime.mourn(call, error.message) is not None
+
+
+def settle(runtime: Runtime, deadline: Deadline = FOREVER) -> tuple[Failure | None, int]:
+    """Waits for all pending ops. Returns the earliest unread failure, and how many there are."""
+    queues = runtime.sender.run(lambda: [queue for queue in runtime.sender.queues if queue.active])
+    for unreported in request_all(runtime, [(queue, Request("settle")) for queue in queues], deadline):
+        if type(unreported) is list and unreported:
+            runtime.ask(events.OpsFailed(tuple(unreported)))
+    return unread(runtime)
+
+
+def unread(runtime: Runtime) -> tuple[Failure | None, int]:
+    return runtime.ask(events.UnreadAsked(runtime.client))

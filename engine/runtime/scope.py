@@ -1,0 +1,99 @@
+"""Scopes: what the `with` blocks around an op ask of it. Each thread and asyncio task has its own."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Protocol
+
+from eagre.devices.protocol.names import PARALLEL, DeviceName, parse_request
+
+if TYPE_CHECKING:
+    from eagre.engine.base.op import Op
+    from eagre.engine.runtime.context import DeviceRecord
+    from eagre.engine.runtime.value import Value
+    from eagre.engine.transforms.functions.tracing import Trace
+
+
+class Interpreter(Protocol):
+    """Takes the ops of a scope in place of eager execution. Interpreters nest: a tape passes each op outward."""
+
+    @property
+    def trace(self) -> "Trace | None":
+        """The trace in which this interpreter's ops end up, if any."""
+
+    def differentiates(self, value: "Value") -> bool:
+        """Whether a gradient is being taken through an eager value."""
+
+    def apply(self, op: "Op", operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+        """Operands are tensors that nobody else holds, or immediates. Tensor attributes are `Late`, and follow."""
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, as part of every op's look-up
+class Scope:
+    device: DeviceName | None = None
+    synchronous: bool = False
+    interpreter: Interpreter | None = None
+
+
+@lru_cache(maxsize=4096)
+def _eager_scope(device: DeviceName | None, synchronous: bool) -> Scope:
+    return Scope(device, synchronous)
+
+
+current_scope: ContextVar[Scope] = ContextVar("eagre_scope", default=_eager_scope(None, False))  # noqa: B039
+
+
+def scope_of(device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None) -> Scope:
+    return _eager_scope(device, synchronous) if interpreter is None else Scope(device, synchronous, interpreter)
+
+
+@contextmanager
+def entered(device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None) -> Iterator[None]:
+    token = current_scope.set(scope_of(device, synchronous, interpreter))
+    try:
+        yield
+    finally:
+        current_scope.reset(token)
+
+
+@contextmanager
+def device(name: "str | DeviceRecord") -> Iterator[None]:
+    """Places the ops inside on a device, such as `"CPU:1"`. Nested scopes merge field by field."""
+    outer = current_scope.get()
+    with entered(parse_request(name).within(outer.device or DeviceName()), outer.synchronous, outer.interpreter):
+        yield
+
+
+@contextmanager
+def synchronous() -> Iterator[None]:
+    """Makes the ops inside wait for their results, so that errors raise at the call."""
+    outer = current_scope.get()
+    with entered(outer.device, True, outer.interpreter):
+        yield
+
+
+@contextmanager
+def init_scope() -> Iterator[None]:
+    """Runs the ops inside eagerly, even while a function is being traced."""
+    outer = current_scope.get()
+    with entered(outer.device, outer.synchronous, None):
+        yield
+
+
+def outside_parallel_scope() -> AbstractContextManager[None]:
+    """Keeps the tensors made inside ordinary."""
+    outer = current_scope.get()
+    parallel = outer.device is not None and outer.device.type == PARALLEL
+    return entered(None, outer.synchronous, outer.interpreter) if parallel else nullcontext()
+
+
+def executing_eagerly() -> bool:
+    """Whether ops run now, as they do except while a function is being traced."""
+    return current_trace() is None
+
+
+def current_trace() -> "Trace | None":
+    interpreter = current_scope.get().interpreter
+    return None if interpreter is None else interpreter.trace

@@ -1,0 +1,91 @@
+"""Values: what tensors refer to. A value is immutable, and is freed when nothing refers to it."""
+
+from typing import TYPE_CHECKING, Any
+
+from eagre.devices.protocol.errors import FailedPreconditionError
+from eagre.devices.protocol.instructions import Record
+from eagre.devices.protocol.names import parse_name
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.client.in_flight import Call
+from eagre.engine.client.queues import DeviceQueue
+
+if TYPE_CHECKING:
+    from eagre.engine.runtime.context import Context
+    from eagre.engine.runtime.runtime import Runtime
+
+_MAX_KINDS = 65_536
+
+
+class Kind:
+    """All that dispatch needs to know of an input. Interned, so that it hashes by identity."""
+
+    __slots__ = ("deliberate", "from_shape", "host_data", "queue", "spec")
+
+    def __init__(self, spec: Spec, queue: DeviceQueue, deliberate: bool, host_data: bool, from_shape: bool) -> None:
+        self.spec = spec
+        self.queue = queue
+        self.deliberate = deliberate  # placed on purpose, or derived from such
+        self.host_data = host_data  # a constant from the caller
+        self.from_shape = from_shape  # a shape, or integer arithmetic on shapes and constants
+
+    @property
+    def whereabouts(self) -> tuple[DeviceQueue, bool, bool, bool]:
+        """All but its spec."""
+        return self.queue, self.deliberate, self.host_data, self.from_shape
+
+    @property
+    def on_host(self) -> bool:
+        """Whether it was placed on a GPU, but stays in the memory of that GPU's node."""
+        return self.queue.is_gpu and (self.from_shape or (self.spec.dtype is not None and self.spec.dtype.kind == "T"))
+
+    @property
+    def backing_device(self) -> str:
+        return str(parse_name(self.queue.device)._replace(type="CPU", number=0)) if self.on_host else self.queue.device
+
+    def with_spec(self, runtime: "Runtime", spec: Spec) -> "Kind":
+        return kind_of(runtime, spec, *self.whereabouts)
+
+
+def kind_of(runtime: "Runtime", *traits: Any) -> Kind:
+    if (kind := runtime.kinds.get(traits)) is None:
+        if len(runtime.kinds) >= _MAX_KINDS:  # older kinds stay valid; they only share fewer plans
+            runtime.kinds.clear()
+        kind = runtime.kinds[traits] = Kind(*traits)
+    return kind
+
+
+class Value:
+    """Dispatch fills the slots itself, since a constructor call would be a tenth of an op's cost."""
+
+    __slots__ = (
+        "__weakref__",
+        "context",
+        "copies",
+        "exported",
+        "id",
+        "kind",
+        "passed",
+        "published",
+        "runtime",
+        "upload",
+    )
+
+    id: int
+    kind: Kind
+    context: "Context"
+    runtime: "Runtime"
+    # These are set only once there is something to keep.
+    copies: dict[DeviceQueue, "Value"]  # made for ops on other devices
+    upload: Any  # the object reference by which its data came from the caller
+    published: Call  # whose reply is an object reference with its data
+    exported: Call  # the same for a Ray task, to which a failure goes as data
+    passed: Any  # the object reference by which it came from another client
+
+    @property
+    def record(self) -> Record:
+        """The record of the op that made it, which outlives the log."""
+        sender = self.runtime.sender
+        lease = sender.live.get(self.id)
+        if lease is None:
+            raise FailedPreconditionError(str(sender.closed))
+        return lease.record

@@ -1,0 +1,1 @@
+"""What surrounds a program: debugging, testing, displays, notebooks and users' Ray tasks."""

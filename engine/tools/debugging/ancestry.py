@@ -1,0 +1,141 @@
+"""Reads the log backwards, from a value to the ops behind it. The sender thread only hands over a list."""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from eagre.devices.protocol import pickling
+from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Batch, Record, Role, Step
+from eagre.devices.protocol.programs import CALL, FUSED, Program
+from eagre.engine.client.history import Segment
+from eagre.engine.client.queues import DeviceQueue
+
+if TYPE_CHECKING:
+    from eagre.engine.client.sender import Sender
+
+_RACING_SEGMENTS = 3  # a thread may take an id, and commit its op only after another batch has left
+
+
+def logged(sender: "Sender") -> list[Segment]:
+    """The whole log in the order of sending, with every op issued so far."""
+
+    def flush() -> list[Segment]:
+        sender.flush()
+        return list(sender.history)
+
+    return sender.run(flush)
+
+
+class Wiring:
+    """A step as one device runs it: where in its records the inputs are, and on which devices."""
+
+    __slots__ = ("count", "inputs", "queue", "step")
+
+    def __init__(self, step: Step, queue: DeviceQueue, queues: dict[str, DeviceQueue]) -> None:
+        self.step, self.queue, self.count = step, queue, len(step.outputs)
+        self.inputs = [
+            (position, source)
+            for position, role in enumerate(step.roles, OPERANDS)
+            if role is not Role.IMMEDIATE
+            for source in (_sources(step, queues) if role is Role.REMOTE else [queue])
+        ]
+
+
+def _sources(step: Step, queues: dict[str, DeviceQueue]) -> Sequence[DeviceQueue]:
+    source = queues.get(step.attrs.get("source", ""))
+    return () if source is None else source.members
+
+
+class Walk:
+    """Finds the ops behind a value. Afterwards `wanted` has the values whose ops were not among the segments."""
+
+    def __init__(self, sender: "Sender", queue: DeviceQueue, id: int, *, past_overwrites: bool = True) -> None:
+        """Without `past_overwrites`, what a variable held before an assignment is not behind its new value."""
+        self._queues = {queue.device: queue for queue in sender.queues}
+        self._past_overwrites = past_overwrites
+        self._wirings: dict[DeviceQueue, dict[bytes, Wiring]] = {queue: {} for queue in self._queues.values()}
+        self.wanted: dict[DeviceQueue, set[int]] = {queue: set() for queue in self._queues.values()}
+        for member in queue.members:
+            self.wanted[member].add(id)
+
+    def wiring(self, queue: DeviceQueue, record: Record) -> Wiring:
+        known, code = self._wirings[queue], record[STEP]
+        if code not in known:
+            known[code] = Wiring(Step.decode(code), queue, self._queues)
+        return known[code]
+
+    def through(self, segments: Sequence[Segment]) -> Iterator[tuple[Segment, Wiring, Record]]:
+        """The latest op first. A move is sent after its source, so each op comes before its inputs."""
+        wanted = self.wanted
+        for segment in reversed(segments):
+            here, known = wanted[segment.queue], self._wirings[segment.queue]
+            for record in reversed(Batch.decode(segment.payload).entries) if here else ():
+                if type(record) is not tuple:
+                    continue
+                wiring, id = known.get(record[STEP]) or self.wiring(segment.queue, record), record[OUTPUT]
+                inputs = wiring.inputs
+                if wiring.count == 1 and id in here:
+                    here.remove(id)
+                elif wiring.count > 1 and not here.isdisjoint(outputs := range(id, id + wiring.count)):
+                    if not self._past_overwrites and wiring.step.op == "assign" and id + 1 not in here:
+                        inputs = inputs[-1:]
+                    here.difference_update(outputs)
+                else:
+                    continue
+                for position, queue in inputs:
+                    wanted[queue].add(record[position])
+                yield segment, wiring, record
+
+
+class Finder:
+    """Looks up single records, opening only the segments that may have them."""
+
+    def __init__(self, sender: "Sender", segments: Sequence[Segment]) -> None:
+        self._live, self._checkpoint = sender.live, sender.history.checkpoint
+        self._segments: dict[DeviceQueue, list[Segment]] = {}
+        for segment in segments:
+            self._segments.setdefault(segment.queue, []).append(segment)
+        self._open = lru_cache(_RACING_SEGMENTS)(_records)
+
+    def record(self, queue: DeviceQueue, id: int) -> Record | None:
+        """Of the op that made a value on a device; `None` if it is neither live nor in the log."""
+        if (lease := self._live.get(id)) is not None:
+            return lease.record
+        segments = self._segments.get(queue, [])
+        first = bisect_right(segments, id, key=attrgetter("below"))
+        for segment in segments[first : first + _RACING_SEGMENTS]:
+            if id in (records := self._open(segment.payload)):
+                return records[id]
+        return None
+
+    def definition(self, queue: DeviceQueue, key: str) -> bytes | None:
+        """A kernel or program as it was sent, even if its function is gone."""
+        mark = key.encode()
+        mentions = (segment for segment in self._segments.get(queue, []) if mark in segment.payload)
+        sent = (Batch.decode(segment.payload).definitions or {} for segment in itertools.islice(mentions, 1))
+        saved = self._checkpoint[queue].kernels if queue in self._checkpoint else None
+        return queue.kernels.get(key) or (saved or {}).get(key) or next(sent, {}).get(key)
+
+    def program(self, queue: DeviceQueue, step: Step) -> Program | None:
+        """What a step calls, if it calls a traced function."""
+        packed = self.definition(queue, str(step.custom)) if step.op == CALL else None
+        return None if packed is None else pickling.unpack(packed).program
+
+
+def steps_of(program: Program) -> Iterator[Step]:
+    """Also those in its branches, loops and fused kernels."""
+    for instruction in program.instructions:
+        if instruction.step.op != FUSED:
+            yield instruction.step
+        for attribute in instruction.step.attrs.values():
+            if isinstance(inner := getattr(attribute, "program", attribute), Program):
+                yield from steps_of(inner)
+
+
+def _records(payload: bytes) -> dict[int, Record]:
+    records = [entry for entry in Batch.decode(payload).entries if type(entry) is tuple]
+    counts = {code: len(Step.decode(code).outputs) for code in {record[STEP] for record in records}}
+    return {record[OUTPUT] + offset: record for record in records for offset in range(counts[record[STEP]])}

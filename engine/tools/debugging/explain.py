@@ -1,0 +1,195 @@
+"""The account of how a tensor was made."""
+
+from collections.abc import Iterator, Sequence
+
+from eagre.devices.protocol.dtypes import dtype_name
+from eagre.devices.protocol.errors import DeadlineExceededError, OpError
+from eagre.devices.protocol.failures import Failure, Site
+from eagre.devices.protocol.names import short_name
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base import html
+from eagre.engine.base.options import check_count
+from eagre.engine.base.promise import Deadline
+from eagre.engine.core.reading import resolve_specs
+from eagre.engine.runtime.value import Value
+from eagre.engine.tools.debugging import text
+from eagre.engine.tools.debugging.drawing import draw_rows
+from eagre.engine.tools.debugging.folding import Row, fold
+
+_LISTED = 4  # inputs or results of a row
+_PATH_ENDS = 4
+_DROPPED = "The history behind ? was dropped: the log is bounded, and keeps only the latest ops."
+
+
+def explain(value: Value, timeout: float | None, max_rows: int | None) -> "Explanation":
+    if max_rows is not None:
+        check_count("max_rows", max_rows, 1, 2**31)
+    state, failure = "ready", None
+    try:
+        resolve_specs([value], Deadline(timeout))
+    except OpError as error:
+        if error._failure is None and not isinstance(error, DeadlineExceededError):
+            raise
+        state, failure = "failed" if error._failure else "pending", error._failure
+    return Explanation(value.kind.spec, value.kind.queue.device, state, failure, fold(value, failure), max_rows)
+
+
+class Explanation:
+    """Prints as text, and displays in a notebook as a table and a drawing. `rows` has every row, shown or not."""
+
+    def __init__(
+        self, spec: Spec, device: str, state: str, failure: Failure | None, rows: list[Row], max_rows: int | None
+    ) -> None:
+        self.rows, self.state = rows, state
+        self._subject = f"{spec} on {short_name(device)}"
+        self._error = None if failure is None else f"{failure.error_type.__name__}: {failure.exception()}"
+        self._shown = _most_telling(rows, max_rows or len(rows))
+        self._brackets = _loop_brackets(rows)
+
+    def __contains__(self, part: str) -> bool:
+        return part in str(self)
+
+    def __repr__(self) -> str:
+        lines = [f"{self._subject}, {self.state}: {self._totals()}"]
+        if self._error is not None:
+            lines += [self._error, *self._path(), ""]
+        table = text.aligned(map(self._cells, self._shown), numeric={0, 2})
+        site = None
+        for (position, skipped), cells in zip(self._with_gaps(), table, strict=True):
+            row, (before, bracket) = self.rows[position], self._brackets[position]
+            if skipped:
+                lines.append(f"{before} ... {text.counted(skipped, 'more row')}")
+            indent = "    " * (row.number is None)
+            lines += (f"{before} {indent}{heading}" for heading in _headings(row.site, None if skipped else site))
+            lines.append(f"{bracket}   {cells}")
+            site = row.site
+        return "\n".join([*lines, *self._notes()])
+
+    def _repr_html_(self) -> str:
+        tone: html.Tone = "good" if self.state == "ready" else "busy" if self.state == "pending" else "bad"
+        parts = [html.title(self._subject, html.badge(self.state, tone), html.muted(self._totals()))]
+        if self._error is not None:
+            parts += [html.block(self._error, bad=True), *(html.tag("div", line) for line in self._path())]
+        table: list[Sequence[object]] = []
+        for position, skipped in self._with_gaps():
+            if skipped:
+                table.append(["", html.muted(f"... {text.counted(skipped, 'more row')}"), *[""] * 5])
+            table.append(
+                self._markup(self.rows[position], self.rows[position - 1] if position and not skipped else None)
+            )
+        parts.append(html.table(["", "op", "runs", "result", "device", "line", "placed"], table, numeric={0, 2}))
+        parts += [html.tag("div", html.muted(note)) for note in self._notes()]
+        return html.document(*parts, draw_rows([self.rows[position] for position in self._shown]))
+
+    def _totals(self) -> str:
+        outer = [row for row in self.rows if row.number is not None]
+        moves = sum(row.runs for row in outer if row.op == "copy")
+        ops, devices = sum(row.runs for row in outer) - moves, len({name for row in outer for name in row.ran_on})
+        totals = f"{text.counted(ops, 'op')} on {text.counted(devices, 'device')}"
+        return f"{totals}, with {text.counted(moves, 'move')}" if moves else totals
+
+    def _path(self) -> list[str]:
+        spoiled = [row for row in self.rows if row.failure and row.number is not None]
+        spoiled.sort(key=lambda row: row.failure != "cause")
+        steps = [f"#{row.number} {row.op}" for row in spoiled]
+        if len(steps) > 2 * _PATH_ENDS + 1:
+            steps[_PATH_ENDS:-_PATH_ENDS] = ["..."]
+        if spoiled and spoiled[0].failure != "cause":
+            steps.insert(0, "?")
+        return [f"Path from the root cause: {' -> '.join(steps)}"] if steps else []
+
+    def _notes(self) -> Iterator[str]:
+        if any(row.dropped for row in self.rows):
+            yield _DROPPED
+        if len(self._shown) < len(self.rows):
+            yield f"This is {len(self._shown)} of {len(self.rows):,} rows; explain(max_rows=None) shows all."
+
+    def _with_gaps(self) -> Iterator[tuple[int, int]]:
+        """The position of each row that is shown, and how many are left out before it."""
+        for previous, position in zip([-1, *self._shown], self._shown, strict=False):
+            yield position, position - previous - 1
+
+    def _cells(self, position: int) -> list[str]:
+        row = self.rows[position]
+        call = " ".join([_call(row), *(f"[{remark}]" for remark in self._remarks(row))])
+        return [_number(row), call, _runs(row), _results(row), short_name(row.device), _placed(row)]
+
+    def _remarks(self, row: Row) -> Iterator[str]:
+        if row.failure:
+            yield "root cause" if row.failure == "cause" else "failed"
+        if row.is_last and row.number != max(other.number or 0 for other in self.rows):
+            yield "this tensor"
+
+    def _markup(self, row: Row, above: Row | None) -> list[object]:
+        """The line and the reason for the placement are left out where the row above has the same."""
+        badges = (html.badge(remark, "bad" if remark == "root cause" else "plain") for remark in self._remarks(row))
+        op = html.tag("span", html.join(html.code(_call(row)), *badges, separator=" "), style="white-space: pre")
+        result = html.tag("span", _results(row), style="white-space: nowrap")
+        line = "" if above and above.site == row.site else text.line_markup(row.site)
+        reason = "" if above and _placed(above) == _placed(row) else _placed(row)
+        placed = reason and html.tag("div", html.muted(reason), style="min-width: 9em")
+        return [_number(row), op, _runs(row), result, short_name(row.device), line, placed]
+
+
+def _headings(site: Site, previous: Site | None) -> Iterator[str]:
+    """The user's line and the library's, each only where it changes."""
+    if previous is None or site[:3] != previous[:3] or (previous.library and not site.library):
+        yield text.line(site._replace(library=None))
+    if site.library is not None and site != previous:
+        yield f" > {text.line(site.library)}"
+
+
+def _number(row: Row) -> str:
+    return "" if row.number is None else f"#{row.number}"
+
+
+def _call(row: Row) -> str:
+    inputs = [f"#{number}" for number in row.inputs]
+    if len(inputs) > _LISTED:
+        inputs[_LISTED - 2 : -1] = ["..."]
+    inputs = ["?"] * row.dropped + inputs
+    call = f"{row.op.removesuffix('()')}({', '.join(inputs)})" if inputs else row.op
+    return call if row.number is not None else f"  {call}"
+
+
+def _runs(row: Row) -> str:
+    return f"x{row.runs:,}" if row.runs > 1 else ""
+
+
+def _results(row: Row) -> str:
+    if len(set(row.results)) == 1 or row.op == "assign":
+        return str(row.results[0])
+    dtypes = {"?" if spec.dtype is None else dtype_name(spec.dtype) for spec in row.results}
+    return f"{len(row.results)} of {', '.join(sorted(dtypes))}"
+
+
+def _placed(row: Row) -> str:
+    return short_name("; ".join(row.reasons[:2])).replace(" /device:", " ")
+
+
+def _most_telling(rows: list[Row], count: int) -> list[int]:
+    """The positions of the rows to show: a failure's cause and path, then the last rows and the first.
+
+    The rows inside functions share the room equally with the others.
+    """
+    ranks = {}
+    for inside in (False, True):
+        alike = [position for position, row in enumerate(rows) if (row.number is None) is inside]
+        for index, position in enumerate(alike):
+            row, from_an_end = rows[position], min(2 * index, len(alike) - 1 - index)
+            ranks[position] = not row.is_last, row.failure != "cause", not row.failure, from_an_end
+    return sorted(sorted(ranks, key=ranks.__getitem__)[:count])
+
+
+def _loop_brackets(rows: list[Row]) -> list[tuple[str, str]]:
+    """For each row, the margin before it and beside it: a bracket spans the rows that feed each other."""
+    repeated = {row.number for row in rows if row.runs > 1}
+    margins, number, end = [], 0, 0  # the latest numbered row, and the last of the loop that it is in
+    for row, following in zip(rows, [*rows[1:], None], strict=True):
+        number = row.number or number
+        inside = number <= end
+        end = max([end, *(source for source in row.inputs if source >= number and source in repeated)])
+        closes = number == end and (following is None or following.number is not None)
+        corner = " " if number > end else ("└" if closes else "│") if inside else "↻" if closes else "┌"
+        margins.append(("│" if inside else " ", corner))
+    return margins

@@ -1,0 +1,134 @@
+"""How tensors show themselves, as text and as HTML. Showing waits only briefly, and never raises."""
+
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eagre.devices.kernels.indexing import OPERAND
+from eagre.devices.protocol.errors import DeadlineExceededError, OpError
+from eagre.devices.protocol.names import short_name
+from eagre.engine.base import html
+from eagre.engine.base.promise import Deadline, wait_for
+from eagre.engine.client.queues import Group
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.planning import Beside
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.ops.indexing import GETITEM
+from eagre.engine.runtime.requests import control
+from eagre.engine.runtime.scope import entered
+from eagre.engine.runtime.value import Value
+
+_PATIENCE_SECONDS = 1.0
+_GLANCE_SECONDS = 0.02
+_START_SECONDS = 10.0
+_COMPONENTS = 8  # shown of a parallel tensor
+_ITEMS_OF_A_COMPONENT = 100  # of a larger one, only the edges are shown
+_TONES: dict[str, html.Tone] = {"ready": "good", "pending": "busy", "failed": "bad"}
+
+_gave_up: dict[str, float] = {}  # when a display last waited in vain, by device
+
+
+class Snapshot(NamedTuple):
+    """A tensor at one moment, so that its text and its HTML share one wait."""
+
+    kind: str
+    spec: str
+    device: str
+    state: str
+    body: str = ""  # the items, or why there are none
+
+    def text(self) -> str:
+        if self.state == "failed":
+            body = f"failed with {self.body}"
+        elif self.state == "ready":
+            body = self.body
+        else:
+            body = f"{self.state}: {self.body}" if self.body else self.state
+        separator = "\n" if "\n" in body else " "
+        return f"<{self.kind} {self.spec} on {self.device}:{separator}{body}>"
+
+    def markup(self) -> html.Markup:
+        state = html.badge(self.state, _TONES.get(self.state, "plain"))
+        heading = html.title(self.kind, html.code(self.spec), html.muted("on ", self.device), state)
+        return html.join(heading, html.block(self.body, bad=self.state == "failed") if self.body else "")
+
+    def bundle(self) -> dict[str, str]:
+        return {"text/plain": self.text(), "text/html": html.document(self.markup())}
+
+
+def snapshot(tensor: Tensor) -> Snapshot:
+    try:
+        state, body = _contents(tensor)
+    except DeadlineExceededError:
+        state, body = "pending", ""
+    except OpError as error:
+        state, body = "failed", f"{type(error).__name__}: {error}"
+    except Exception as error:  # such as that of a variant's own `decode` or `__repr__`
+        state, body = "cannot be shown", f"{type(error).__name__}: {error}"
+    return Snapshot(type(tensor).__name__, str(tensor._spec), short_name(tensor.device), state, body)
+
+
+def _contents(tensor: Tensor) -> tuple[str, str]:
+    if getattr(tensor, "_current", True) is None:
+        return "uninitialized", ""
+    value = tensor._value
+    try:
+        closed = value.runtime.sender.closed
+    except TypeError:  # it stands for a value inside a trace
+        return "traced", ""
+    if closed is not None:
+        return "closed", closed
+    device = value.kind.queue.device
+    _await_start(value)
+    # Or a list of a hundred pending tensors would take a hundred waits to print.
+    hurried = time.monotonic() - _gave_up.get(device, -np.inf) < _PATIENCE_SECONDS
+    try:
+        with entered(None, False, None):  # no trace, gradient or device scope has a say in this
+            show = _components if type(value.kind.queue) is Group else _items
+            return "ready", show(Tensor._around(value), Deadline(_GLANCE_SECONDS if hurried else _PATIENCE_SECONDS))
+    except DeadlineExceededError:
+        _gave_up[device] = time.monotonic()
+        raise
+
+
+def _await_start(value: Value) -> None:
+    """Waits for a new device to come up, or the first tensor that anyone looks at would always be pending."""
+    deadline = Deadline(_START_SECONDS)
+    for queue in value.kind.queue.members:
+        if queue.in_flight.finished == 0:
+            with suppress(OpError):  # the read will say what is wrong
+                wait_for(control(value.runtime, queue, "health").reply, deadline)
+
+
+def _components(tensor: Tensor, deadline: Deadline) -> str:
+    from eagre.engine.transforms.parallel import ops  # it imports the ops, and they import this module
+
+    group: Any = tensor.wait(deadline.remaining())._value.kind.queue
+    parts = [ops.component(group, tensor, rank) for rank in range(min(len(group.members), _COMPONENTS))]
+    lines = []
+    with np.printoptions(threshold=min(np.get_printoptions()["threshold"], _ITEMS_OF_A_COMPONENT)):
+        for part in parts:
+            label = f"{short_name(part.device)}: "
+            lines.append(label + _items(part, deadline).replace("\n", "\n" + " " * len(label)))
+    return "\n".join(lines + ["..."] * (len(group.members) > _COMPONENTS))
+
+
+def _items(tensor: Tensor, deadline: Deadline) -> str:
+    """The items as NumPy prints them. Of a large tensor, only those that are shown are fetched."""
+    options = np.get_printoptions()
+    if not tensor._spec.complete or tensor.size > options["threshold"]:
+        tensor.wait(deadline.remaining())
+    if tensor.size <= options["threshold"]:
+        return np.array2string(tensor.numpy(deadline.remaining()))
+    edge = options["edgeitems"]
+    # One item more than is shown, for NumPy to replace with its ellipsis.
+    kept = [np.r_[: edge + 1, size - edge : size] if size > 2 * edge else np.arange(size) for size in tensor.shape]
+    beside = Beside(tensor._value.kind)
+    edges = apply(GETITEM, tensor, *np.ix_(*kept), pattern=(OPERAND,) * len(kept), device=beside)
+    try:
+        # At NumPy's usual width, each row's six floats would spill onto a second line.
+        return np.array2string(edges.numpy(deadline.remaining()), max(options["linewidth"], 100), threshold=0)
+    except DeadlineExceededError:
+        return "(the device is busy with later ops)"

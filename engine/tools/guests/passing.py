@@ -1,0 +1,148 @@
+"""Pickling tensors. Into a task one goes as a reference; out of it, and through plain pickle, by value.
+
+Ray pickles on the caller's thread, where another Ray call that pickles would corrupt the first, and unpickles under a
+lock that every `ray.get` needs. So packing leaves such calls to the sender, and unpacking waits until first use.
+"""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from eagre.actors import worker_state
+from eagre.devices.backends.transfers import DEVICE_TO_HOST
+from eagre.devices.protocol import variants
+from eagre.devices.protocol.errors import FailedPreconditionError, InvalidArgumentError
+from eagre.devices.protocol.instructions import OPERANDS, RECEIVE, STEP, Request, Role, Step
+from eagre.devices.protocol.names import LOCAL_CPU
+from eagre.devices.protocol.passed_tensors import PassedTensor
+from eagre.devices.protocol.specs import Spec, spec_of
+from eagre.engine.base.promise import FOREVER
+from eagre.engine.client.queues import Group, Shipment
+from eagre.engine.core import eager, reading
+from eagre.engine.core.provenance import public_name
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.ops import creation
+from eagre.engine.runtime.context import Context, context, current_context
+from eagre.engine.runtime.scope import entered
+from eagre.engine.runtime.value import Value, kind_of
+from eagre.engine.tools.guests.contexts import GuestContext, context_for, handle_of
+
+_value_slot: Any = vars(Tensor)["_value"]
+
+
+def pack(tensor: Tensor) -> Any:
+    """The state from which `unpack` makes the tensor again."""
+    if not worker_state.is_serializing():
+        return tensor.numpy()
+    by_value = worker_state.is_serializing_a_result()  # it must outlive this worker
+    if (passed := vars(tensor).get("_passed")) is not None and (passed.ref is None or not by_value):
+        return passed
+    value = tensor._value
+    value.runtime.sender.check_open()
+    kind, step = value.kind, Step.decode(value.record[STEP])
+    if type(kind.queue) is Group:
+        raise InvalidArgumentError("a parallel tensor cannot be passed through Ray; pass pd.unpack(t) or pd.gather(t)")
+    data = ref = None
+    if step.op == "constant" and type(constant := value.record[OPERANDS]) is bytes:
+        data = np.ndarray(kind.spec.shape, kind.spec.dtype, constant)
+    elif by_value:
+        (data,) = reading.fetch_as_sent([value], FOREVER)
+    else:
+        ref = _exported(value)
+    spec = kind.spec if data is None or isinstance(data, variants.Encoded) else spec_of(data)
+    made_by = Step(public_name(step), {}, (), (), (), step.device, step.reason, step.site)
+    lasts = not by_value or isinstance(value.context, GuestContext)  # a worker's own devices end with it
+    handle = handle_of(value.context) if lasts else None
+    return PassedTensor(handle, data, ref, spec, made_by, kind.queue.device, kind.deliberate, kind.host_data)
+
+
+def _exported(value: Value) -> Any:
+    """A reference to the value, or to its failure as data. The value keeps it, or Ray would free it too early."""
+    if hasattr(value, "upload"):
+        return value.upload
+    if hasattr(value, "passed"):
+        return value.passed
+    sender, queue = value.runtime.sender, value.kind.queue
+    if not hasattr(value, "exported") or value.exported.is_stale:
+        value.exported = sender.run(lambda: sender.send(queue, Request("export", (value.id, DEVICE_TO_HOST))))
+    return value.exported.reply.shared_ref()
+
+
+def unpack(tensor: Tensor, state: Any) -> None:
+    if type(state) is not PassedTensor and not worker_state.is_deserializing():
+        tensor._value = creation.asarray(state)._value
+        return
+    passed = state if type(state) is PassedTensor else PassedTensor(None, state, spec=spec_of(state))
+    home = passed.handle and context_for(passed.handle)
+    vars(tensor).update(_passed=passed, _home=home, _fallback=current_context.get())
+    tensor.__class__ = Arrival
+
+
+class Arrival(Tensor):
+    """A tensor that has come through Ray, and is on no device yet. Its first use makes it an ordinary one."""
+
+    __slots__ = ()
+
+    _opening = threading.RLock()
+
+    @property
+    def _value(self) -> Value:
+        if worker_state.is_deserializing():
+            raise FailedPreconditionError(
+                "a tensor cannot be used while Ray unpickles it, as that would wait for ever; keep it in "
+                "__setstate__, and use it later"
+            )
+        with Arrival._opening:
+            if (passed := vars(self).get("_passed")) is not None:
+                home, fallback = vars(self)["_home"], vars(self)["_fallback"]
+                self._value = _imported(passed, home or fallback or context(), is_home=home is not None)
+        return _value_slot.__get__(self)
+
+    @_value.setter
+    def _value(self, value: Value) -> None:
+        _value_slot.__set__(self, value)
+        for name in ("_passed", "_home", "_fallback"):
+            vars(self).pop(name, None)
+        self.__class__ = Tensor  # type: ignore[assignment]
+
+    @property
+    def _spec(self) -> Spec:
+        passed = vars(self).get("_passed")
+        return self._value.kind.spec if passed is None else passed.spec
+
+    def numpy(self, timeout: float | None = None, *, copy: bool = True) -> np.ndarray[Any, Any]:
+        """Data that came by value needs no device."""
+        passed = vars(self).get("_passed")
+        if passed is None or passed.data is None:
+            return Tensor.numpy(self, timeout, copy=copy)
+        array = variants.from_wire(passed.data).view()
+        array.flags.writeable = False
+        return reading.owned_copy(array) if copy else array
+
+
+Arrival.__name__ = "Tensor"  # as displays and errors call it
+
+
+def _imported(passed: PassedTensor, home: Context, *, is_home: bool) -> Value:
+    """On the device that it came from, if the context is the same. It keeps the op and line that made it."""
+    if passed.made_by is None or passed.spec is None:
+        with home.as_default(), entered(None, False, None):
+            return creation.asarray(passed.data)._value
+    runtime = home._runtime
+    runtime.sender.check_open()
+    if is_home and passed.device not in runtime.devices:
+        runtime.refresh_devices()
+    stays = is_home and passed.device in runtime.devices
+    queue, spec = runtime.queue(passed.device if stays else str(LOCAL_CPU)), passed.spec
+    kind = kind_of(runtime, spec, queue, stays and passed.deliberate, passed.host_data, False)
+    attrs = {"made_by": passed.made_by.op, "origin": "task", "source": "the process or device that passed it"}
+    ref = passed.ref
+    if ref is None:
+        attrs["origin"], ref = "constant", runtime.sender.run(lambda: runtime.cluster.put(passed.data))
+    step = passed.made_by._replace(op=RECEIVE, attrs=attrs, roles=(Role.IMMEDIATE,), inputs=(spec,), outputs=(spec,))
+    step = step._replace(device=queue.device, on_host=kind.on_host)
+    value = eager.receive(home, step.encode(), kind, Shipment(ref, spec.nbytes))
+    if passed.ref is not None:
+        value.passed = passed.ref
+    return value

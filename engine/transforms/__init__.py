@@ -1,0 +1,1 @@
+"""Gradients, traced functions, the parallel device, variables and custom ops."""

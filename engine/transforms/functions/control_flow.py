@@ -1,0 +1,193 @@
+"""`cond` and `while_loop`: plain Python when eager, and one op with graphs of its own when traced."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eagre.devices.execution.calls import entering_loop, next_counter, truth
+from eagre.devices.protocol.components import by_component
+from eagre.devices.protocol.errors import InvalidArgumentError
+from eagre.devices.protocol.programs import COND, WHILE
+from eagre.devices.protocol.specs import Spec, merged
+from eagre.engine.base.op import Op, declared, declared_count
+from eagre.engine.client.queues import Group
+from eagre.engine.core import reading
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.ops import creation, filling
+from eagre.engine.ops.state import conformed
+from eagre.engine.runtime.context import context
+from eagre.engine.runtime.scope import current_trace
+from eagre.engine.transforms.functions import executable, passes
+from eagre.engine.transforms.functions.graph import Dataflow
+from eagre.engine.transforms.functions.tracing import Trace
+from eagre.engine.transforms.variable import Variable, assign_together
+
+
+def _holds(predicate: TensorLike) -> bool:
+    if not isinstance(predicate, Tensor):
+        return bool(predicate)
+    if type(queue := predicate._value.kind.queue) is not Group:
+        return truth(predicate.numpy())
+    truths = [truth(array) for array in reading.fetch_components(predicate._value)]
+    if len(set(truths)) > 1:
+        raise InvalidArgumentError(
+            "a predicate must be the same on every component, unless its cond or while_loop is traced and has no "
+            f"collective; it is {by_component([member.device for member in queue.members], truths)}"
+        )
+    return truths[0]
+
+
+def _drive_cond(predicate: Tensor, *inputs: Any, if_true: Dataflow, if_false: Dataflow, **attrs: Any) -> list[Tensor]:
+    return executable.run(context(), if_true if _holds(predicate) else if_false, inputs, wait=True)
+
+
+def _drive_while(
+    *inputs: Any, test: Dataflow, body: Dataflow, count: int, counters: tuple[int, ...], **attrs: Any
+) -> list[Tensor]:
+    values = entering_loop(inputs, counters)
+    while _holds(executable.run(context(), test, values, wait=True)[0]):
+        values[:count] = executable.run(context(), body, values, wait=True)
+        for position in counters:
+            values[position] = next_counter(values[position])
+    return values[:count]
+
+
+COND_OP = Op(COND, declared, scalars="immediate", count=declared_count, any_rank=True, drive=_drive_cond)
+WHILE_OP = Op(WHILE, declared, scalars="immediate", count=declared_count, any_rank=True, drive=_drive_while)
+
+
+def _flatten(tree: Any) -> tuple[list[Tensor], Any]:
+    import optree
+
+    leaves, structure = optree.tree_flatten(tree)
+    return [creation.asarray(leaf, copy=True) for leaf in leaves], structure
+
+
+def _check_takes(count: int, usage: str, *functions: Any) -> None:
+    """Other libraries pass operands to branches, or a loop's state part by part."""
+    for function in functions:
+        if not callable(function):
+            raise TypeError(f"{usage}, not a {type(function).__name__}")
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*[None] * count)
+        except TypeError as mismatch:
+            raise TypeError(f"{usage}; {mismatch}") from None
+        except ValueError:  # a built-in that has no signature
+            continue
+
+
+def _outline(structure: Any) -> str:
+    return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+
+
+def _merged(a: Spec, b: Spec, problem: str) -> Spec:
+    """What is known of a value that may be either."""
+    if not a.admits(b):
+        raise TypeError(f"{problem}: {a} and {b}")
+    return merged([a, b])
+
+
+def _kept_to(before: Tensor, after: Tensor, path: tuple[Any, ...]) -> Tensor:
+    """A loop's next state. What cannot be checked now is checked in each round."""
+    part = "state" + "".join(f"[{key!r}]" for key in path)
+    problem = f"while_loop's body must keep the dtypes and shapes of its state, but {part} before and after it is"
+    known = _merged(before._spec, after._spec, problem)
+    return after if str(known) == str(before._spec) else conformed(after, before._spec, before, ())
+
+
+def _beside_parallel(results: Sequence[Tensor]) -> dict[str, str]:
+    """The attribute that places a `cond` or loop on the parallel device of its results, if they have one."""
+    return next(({"device": x.device} for x in results if type(x._value.kind.queue) is Group), {})
+
+
+def _extend(flow: Dataflow, trace: Trace, variables: Sequence[Variable], assigned: dict[int, Any]) -> Dataflow:
+    """Adds the variables' last values to a section's outputs."""
+    refs = [assigned[id(v)] if id(v) in assigned else trace.ref(trace.first_value(v)) for v in variables]
+    return Dataflow(flow.name, flow.inputs, flow.nodes, [*flow.outputs, *refs], bool(variables))
+
+
+def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`if_true()` if `pred` holds, else `if_false()`. When traced, the device decides, and runs one branch."""
+    _check_takes(0, "cond's branches are functions of no arguments, such as `lambda: -x`", if_true, if_false)
+    outer = current_trace()
+    if outer is None or not isinstance(pred, Tensor):
+        return if_true() if _holds(pred) else if_false()
+    trace = Trace("a branch of cond", outer.context, nested=True)
+    sections = []
+    placement: dict[str, str] = {}
+    variables: dict[int, Variable] = {}
+    for branch in (if_true, if_false):
+        with trace.recording():
+            results, structure = _flatten(branch())
+            results = results or [filling.full((), True)]  # an op needs an output
+            assigned = {key: trace.ref(value) for key, (_, value) in trace.assigned.items()}
+            sections.append((trace.dataflow(results), assigned, [x._spec for x in results], structure))
+            placement |= _beside_parallel([*results, *(variable for variable, _ in trace.assigned.values())])
+            variables |= {key: variable for key, (variable, _) in trace.assigned.items()}
+    (*_, specs_a, structure), (*_, specs_b, other) = sections
+    if structure != other:
+        raise TypeError(f"cond's branches must return the same structure: {_outline(structure)} and {_outline(other)}")
+    problem = "cond's branches must return the same dtypes and shapes"
+    specs = [_merged(a, b, problem) for a, b in zip(specs_a, specs_b, strict=True)]
+    changed = list(variables.values())
+    flows = [_extend(flow, trace, changed, assigned) for flow, assigned, *_ in sections]
+    trace.seal(*flows)
+    true_flow, false_flow = map(passes.optimized, flows)
+    specs += [variable._spec for variable in changed]
+    graphs = {"if_true": true_flow, "if_false": false_flow}
+    outputs = apply(COND_OP, pred, *trace.supplied(), **graphs, **placement, specs=tuple(specs))
+    assign_together(changed, outputs[len(outputs) - len(changed) :])
+    return structure.unflatten(outputs[: structure.num_leaves])
+
+
+def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], state: Any) -> Any:
+    """Repeats `state = body(state)` while `cond(state)` holds. When traced, the whole loop runs on the device.
+
+    The state is a tensor, or nested lists, tuples and dicts of them, whose dtypes and shapes must not change.
+    """
+    _check_takes(1, "while_loop's condition and body are functions of one argument, the whole state", cond, body)
+    start, structure = _flatten(state)
+    outer = current_trace()
+    if outer is None:
+        state = structure.unflatten(start)
+        while _holds(cond(state)):
+            state = body(state)
+        return state
+    start = start or [filling.full((), True)]  # an op needs an output
+    trace = Trace("a while_loop", outer.context, nested=True)
+    parameters = [trace.parameter(x._value.kind) for x in start]
+
+    def traced_state() -> Any:  # new handles, which the code may rebind
+        return structure.unflatten(Tensor._around(x._value) for x in parameters[: structure.num_leaves])
+
+    with trace.recording():
+        test = trace.dataflow([creation.asarray(cond(traced_state()))])
+        if trace.assigned:
+            raise TypeError("while_loop's condition cannot assign to a variable; do that in its body")
+    with trace.recording():
+        results, returned = _flatten(body(traced_state()))
+        if returned != structure and (structure.num_leaves or results):
+            raise TypeError(
+                f"while_loop's body must return the structure of its state: {_outline(structure)}, "
+                f"not {_outline(returned)}"
+            )
+        results = list(map(_kept_to, parameters, results, structure.paths()))
+        changed = [variable for variable, _ in trace.assigned.values()]
+        assigned = {key: trace.ref(value) for key, (_, value) in trace.assigned.items()}
+        placement = _beside_parallel([*results, *changed])
+        step = _extend(trace.dataflow(results or parameters), trace, changed, assigned)
+    # Variables that the body assigns are state too, so their inputs come right after the parameters.
+    carried = {id(v): (trace.first_value(v), trace.slots[id(v)])[1] for v in changed}
+    trace.slots = {**carried, **trace.slots}  # type: ignore[dict-item]
+    trace.seal(test, step)
+    ends = list(itertools.accumulate((len(slot.values) for slot in trace.slots.values()), initial=len(start)))[1:]
+    counters = tuple(end - 1 for end, slot in zip(ends, trace.slots.values(), strict=True) if len(slot.values) == 2)
+    specs = tuple(x._spec for x in (*start, *changed))
+    graphs = {"test": passes.optimized(test), "body": passes.optimized(step)}
+    outputs = apply(
+        WHILE_OP, *start, *trace.supplied(), **graphs, **placement, count=len(specs), counters=counters, specs=specs
+    )
+    assign_together(changed, outputs[len(start) :])
+    return structure.unflatten(outputs[: structure.num_leaves])

@@ -1,0 +1,66 @@
+"""A call's arguments, and the signature by which its trace is found."""
+
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.protocol.names import PARALLEL
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.shapes import TensorSpec
+from eagre.engine.client.queues import Group
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.ops import arguments, creation
+from eagre.engine.runtime.context import Context, context
+from eagre.engine.runtime.scope import current_scope
+from eagre.engine.transforms.functions.tracing import host_kind
+from eagre.engine.transforms.variable import Variable
+
+
+class Arguments:
+    """A call's arguments, flattened. Tensors are inputs; everything else is part of the signature."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        import optree
+
+        keys: list[Any] = []  # optree sorts each dict's, but the traced code may depend on their order
+
+        def is_leaf(node: Any) -> bool:
+            if isinstance(node, dict):
+                keys.extend((type(key), key) for key in node)
+            return isinstance(node, TensorSpec)
+
+        given: Any = args, kwargs
+        leaves, self.structure = optree.tree_flatten(given, is_leaf)
+        self.keys = tuple(keys)
+        owners = [x._owner if isinstance(x, Variable) else x._value.context for x in leaves if isinstance(x, Tensor)]
+        self.context: Context = owners[0] if owners else context()
+        if any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves):
+            with self.context.as_default():
+                leaves = [creation.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
+        self.leaves: list[Any] = leaves
+        self.inputs = [leaf for leaf in leaves if is_input(leaf)]
+        self.signature = tuple(map(self._signature_of, leaves))
+        # A trace may depend on a parallel device: its collectives name it, and their shapes follow from its size.
+        scope = current_scope.get().device
+        queues = [x._value.kind.queue for x in self.inputs if isinstance(x, Tensor)]
+        self.parallel = (
+            scope if scope is not None and scope.type == PARALLEL else None,
+            frozenset(queue.device for queue in queues if type(queue) is Group),
+        )
+
+    def input_kinds(self) -> list[Any]:
+        return [x._value.kind if isinstance(x, Tensor) else host_kind(self.context, self._spec(x)) for x in self.inputs]
+
+    def _spec(self, leaf: TensorSpec) -> Spec:
+        return arguments.declared_spec(*leaf, self.context._options.default_precision)
+
+    def _signature_of(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.ref() if isinstance(leaf, Variable) else leaf._spec
+        if isinstance(leaf, TensorSpec):
+            return self._spec(leaf)
+        return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf  # 1 is not 1.0, and NaN is NaN
+
+
+def is_input(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | TensorSpec) and not isinstance(leaf, Variable)

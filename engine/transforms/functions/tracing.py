@@ -1,0 +1,223 @@
+"""The interpreter that records ops instead of running them."""
+
+import gc
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from eagre.devices.protocol.dtypes import uint64
+from eagre.devices.protocol.failures import Site
+from eagre.devices.protocol.names import LOCAL_CPU, DeviceName
+from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.op import Op
+from eagre.engine.base.sites import current_site
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.planning import Beside
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.runtime.context import Context
+from eagre.engine.runtime.scope import Scope, current_scope, current_trace, entered
+from eagre.engine.runtime.value import Kind, Value
+from eagre.engine.transforms.functions.graph import BesideOperand, Dataflow, Node, Ref, nested_scope
+from eagre.engine.transforms.functions.plans import Plans
+
+if TYPE_CHECKING:
+    from eagre.engine.transforms.variable import Variable
+
+MAX_DEPTH = 32  # each level takes Python's stack, here and on the device
+
+
+class Traced(Value):
+    """Stands for a value while its function is traced. It has no data, and no runtime through which to ask."""
+
+    __slots__ = ("section", "site", "trace")
+
+    def __init__(self, trace: "Trace", kind: Kind, site: Site) -> None:
+        self.trace, self.site, self.section = trace, site, trace.section
+        self.id, self.context = next(trace.ids), trace.context
+        # Not the interned kind, so that no eager plan can ever match it.
+        self.kind = Kind(kind.spec, *kind.whereabouts)
+
+    @property
+    def runtime(self) -> NoReturn:  # type: ignore[override]
+        raise self.misuse(ended=not self.trace.active)
+
+    def misuse(self, *, ended: bool) -> TypeError:
+        if ended:
+            problem = "is used outside the trace that made it"
+            remedy = (
+                "Return it from the function or branch, alone or in lists, tuples or dicts, or assign it to a variable"
+            )
+        else:
+            problem = "has no value yet, so it cannot be read, decide an `if`, or start a variable"
+            remedy = "Use eg.cond, eg.while_loop or eg.where; make variables outside, or in `with eg.init_scope():`"
+        return TypeError(
+            f"a traced tensor of {self.trace.name} {problem}, at\n{current_site()}\n"
+            f"It was made at\n{self.site}\n{remedy}"
+        )
+
+
+class Slot(NamedTuple):
+    """Inputs that the traced code reached for itself: a captured tensor, a variable, or a random draw's key."""
+
+    values: tuple[Traced, ...]
+    supply: Callable[[], Sequence[Any]]  # gives their operands for one call
+
+
+class Trace:
+    """Records one or more sections, such as the branches of a `cond`, which share their inputs."""
+
+    def __init__(self, name: str, context: Context, *, nested: bool = False) -> None:
+        self.name, self.context = name, context
+        self.ids = itertools.count()
+        self.section: object = None  # inputs belong to every section
+        self.active = False
+        self.parameters: list[Traced] = []
+        self.slots: dict[object, Slot] = {}
+        self.captures_traced = False  # so it is valid only inside the trace around it
+        self.nodes: list[Node] = []
+        self.assigned: dict[int, tuple[Variable, Value]] = {}
+        self._rebound: list[tuple[weakref.ref[Tensor], Value]] = []  # handles on outside values, updated in place
+        self._outer = current_scope.get()
+        self._depth: int = 1 if (around := current_trace()) is None else around._depth + 1
+        if self._depth > MAX_DEPTH:
+            raise RecursionError(
+                f"traced functions, branches and loops nest at most {MAX_DEPTH} deep, and {name} is deeper. Both "
+                "branches of a cond are traced, so no tensor can end a recursion; use eg.while_loop"
+            )
+        self._plans = Plans(context._runtime)
+        self._nested = nested  # a branch or loop, whose constants belong to the function around it
+
+    @property
+    def trace(self) -> "Trace":
+        return self
+
+    def differentiates(self, value: Value) -> bool:
+        return False
+
+    @contextmanager
+    def recording(self, *, resume: bool = False) -> Iterator[None]:
+        if not resume:
+            self.section, self.nodes, self.assigned = object(), [], {}
+        self._outer, self.active = current_scope.get(), True
+        try:
+            with self.context.as_default(), entered(None, False, self):
+                yield
+            if not resume and self._updates_captured():
+                raise TypeError(
+                    f"{self.name} updates in place a tensor that it captured, which no later call could repeat. "
+                    "Pass the tensor in and return it, or make it an eg.Variable"
+                )
+        finally:
+            for reference, value in reversed([] if resume else self._rebound):
+                if (handle := reference()) is not None:
+                    handle._value = value
+            self._rebound = []
+            self.active, self._outer = False, Scope(self._outer.device)
+
+    def dataflow(self, outputs: Sequence[Tensor], *, assigns: bool = False, jit_compile: bool = False) -> Dataflow:
+        """The section just recorded. Its inputs are filled in by `seal`, once every section has had its say."""
+        refs = [self.ref(output._value) for output in outputs]
+        return Dataflow(self.name, {}, list(self.nodes), refs, assigns, jit_compile)
+
+    def seal(self, *flows: Dataflow) -> None:
+        inputs = [*self.parameters, *(value for slot in self.slots.values() for value in slot.values)]
+        for flow in flows:
+            flow.inputs.update({Ref(value.id): value.kind.spec for value in inputs})
+
+    def supplied(self) -> list[Any]:
+        """The operands that follow the parameters, for one call."""
+        return [operand for slot in self.slots.values() for operand in slot.supply()]
+
+    def parameter(self, like: Kind | Spec) -> Tensor:
+        self.parameters.append(self._input(like))
+        return Tensor._around(self.parameters[-1])
+
+    def read(self, variable: "Variable") -> Value:
+        if id(variable) in self.assigned:
+            return self.assigned[id(variable)][1]
+        return self.first_value(variable)
+
+    def first_value(self, variable: "Variable") -> Traced:
+        """The variable's value when the call starts."""
+        if id(variable) not in self.slots:
+            self._check_context(variable._owner)
+            self.slots[id(variable)] = Slot((self._input(variable._home),), lambda: [variable.read_value()])
+        return self.slots[id(variable)].values[0]
+
+    def assign(self, variable: "Variable", new: Tensor) -> None:
+        self.ref(new._value)
+        self.assigned[id(variable)] = variable, new._value
+
+    def note_update(self, handle: Tensor) -> None:
+        """Told before a handle is rebound, so that one from outside can be given its own value back."""
+        if not (isinstance(handle._value, Traced) and handle._value.trace is self):
+            self._rebound.append((weakref.ref(handle), handle._value))
+
+    def _updates_captured(self) -> bool:
+        """Whether such a handle outlives the traced code. A local copy of a captured tensor does not."""
+
+        def survivors() -> bool:
+            return any(handle() is not None for handle, _ in self._rebound)
+
+        if survivors():
+            gc.collect()  # a cycle may be all that holds it
+        return survivors()
+
+    def draw(self, next_key: Callable[[], Sequence[Any]]) -> list[Tensor]:
+        """A seed and a counter, which `next_key` gives afresh for each call."""
+        slot = self.slots[object()] = Slot((self._input(Spec(uint64, ())), self._input(Spec(uint64, ()))), next_key)
+        return [Tensor._around(value) for value in slot.values]
+
+    def ref(self, value: Value) -> Ref:
+        """A value's place in the graph. One from outside is captured."""
+        if isinstance(value, Traced):
+            ours = value.trace is self
+            if (ours and value.section not in (None, self.section)) or not (ours or value.trace.active):
+                raise value.misuse(ended=True)
+            if ours:
+                return Ref(value.id)
+            self.captures_traced = True
+        if value not in self.slots:
+            self._check_context(value.context)
+            self.slots[value] = Slot((self._input(value.kind),), lambda: [Tensor._around(value)])
+        return Ref(self.slots[value].values[0].id)
+
+    def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+        inner, site = current_scope.get().device, current_site()
+        if op.host_data and self._nested:
+            with entered(nested_scope(inner, self._outer.device), False, self._outer.interpreter):
+                return apply(op, *operands, **attrs)
+        refs = tuple(self.ref(x._value) if isinstance(x, Tensor) else x for x in operands)
+        kinds = [x._value.kind if isinstance(x, Tensor) else type(x) for x in operands]
+        # Placed as this first call would be, for `.device`; each later call is placed anew.
+        plan = self._plans.of(op, kinds, attrs, nested_scope(inner, self._scope_around()), site)
+        if isinstance(beside := attrs.get("device"), Beside) and beside.kind in kinds:
+            attrs = attrs | {"device": BesideOperand(kinds.index(beside.kind))}
+        outputs = [Traced(self, kind, site) for kind in plan.kinds]
+        inside = any(isinstance(value, Dataflow) and value.has_effects for value in attrs.values())
+        effect = op.effect or inside or plan.step.refusal is not None
+        self.nodes.append(Node(op, attrs, refs, outputs[0].id, plan.step.outputs, inner, site, effect))
+        tensors = [Tensor._around(value) for value in outputs]
+        return tensors if op.count else tensors[0]
+
+    def _scope_around(self) -> DeviceName | None:
+        """The device scopes around this trace, and around those that it is inside."""
+        outer = self._outer.interpreter.trace if self._outer.interpreter else None
+        return nested_scope(self._outer.device, outer._scope_around() if outer else None)
+
+    def _input(self, like: Kind | Spec) -> Traced:
+        kind = like if isinstance(like, Kind) else host_kind(self.context, like)
+        value = Traced(self, kind, current_site())
+        value.section = None
+        return value
+
+    def _check_context(self, owner: Context) -> None:
+        if owner is not self.context:
+            raise ValueError(f"{self.name} uses a tensor or variable of another context than that of its call")
+
+
+def host_kind(context: Context, spec: Spec) -> Kind:
+    """The kind that host data of this spec would have, outside any scope."""
+    return Kind(spec, context._runtime.queue(str(LOCAL_CPU)), deliberate=False, host_data=True, from_shape=False)

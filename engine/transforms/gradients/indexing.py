@@ -1,0 +1,86 @@
+"""Rules of ops that pick elements, or write them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import eagre as eg
+from eagre.devices.kernels.indexing import OPERAND
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.ops import indexing, linear_algebra, manipulation, random, sets
+from eagre.engine.ops.indexing import GETITEM, SETITEM
+from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, Partial, constant, define, rule, unsupported
+from eagre.engine.transforms.gradients.shapes import count, indices_below, shape_of
+
+constant(indexing.NONZERO, sets.ISIN, sets.SEARCHSORTED)
+unsupported(sets.SPARSE_SPLIT, "Select the values with a mask instead")
+
+
+def positions(x: Tensor) -> Tensor:
+    """Where each element is in the flattened tensor."""
+    return eg.reshape(indices_below(count(x)), shape_of(x))
+
+
+def returned(g: Tensor, origins: Tensor, x: Tensor) -> Tensor:
+    """For each element of `x`, the sum of `g` wherever `origins` holds its position."""
+    return eg.reshape(eg.scatter_add(eg.zeros((count(x),), dtype=g.dtype), origins, g), shape_of(x))
+
+
+def picking(op: Op) -> Partial:
+    """The rule of any op that only copies elements of its first input: run on their positions, it says which."""
+    return lambda g, y, x, *others, **attrs: returned(g, apply(op, positions(x), *others, **attrs), x)
+
+
+for _op in (indexing.TAKE_ALONG_AXIS, manipulation.REPEAT, linear_algebra.DIAGONAL, random.PERMUTATION):
+    define(_op, picking(_op))
+
+
+def _may_repeat(index: Sequence[Any]) -> bool:
+    return any(isinstance(item, Tensor) and item.dtype.kind != "b" and item.ndim for item in index)
+
+
+def _getitem(g: Tensor, y: Tensor, x: Tensor, *index: Any, pattern: tuple[Any, ...]) -> Tensor | None:
+    if not _may_repeat(index):
+        return apply(SETITEM, eg.zeros_like(x), g, *index, pattern=pattern)
+    if pattern == (OPERAND,):
+        return eg.scatter_add(eg.zeros_like(x), index[0], g)
+    return picking(GETITEM)(g, y, x, *index, pattern=pattern)
+
+
+def _assigned(g: Tensor, y: Tensor, x: Tensor, value: Tensor, *index: Any, pattern: tuple[Any, ...]) -> Tensor:
+    written = apply(GETITEM, g, *index, pattern=pattern)
+    if _may_repeat(index):  # of several writes to one place, only one remains
+        writes = positions(written)
+        remaining = apply(SETITEM, eg.zeros_like(g, dtype=eg.int64), writes, *index, pattern=pattern)
+        written = eg.where(apply(GETITEM, remaining, *index, pattern=pattern) == writes, written, 0)
+    return written[(None,) * (value.ndim - written.ndim)] if value.ndim > written.ndim else written
+
+
+def _take(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int | None) -> Tensor:
+    if axis is None:
+        return returned(g, indices, x)
+    axis %= x.ndim
+    if axis == 0:
+        return eg.scatter_add(eg.zeros_like(x), indices, g)
+    rows = eg.moveaxis(g, tuple(range(axis, axis + indices.ndim)), tuple(range(indices.ndim)))
+    return eg.moveaxis(eg.scatter_add(eg.zeros_like(eg.moveaxis(x, axis, 0)), indices, rows), 0, axis)
+
+
+define(GETITEM, _getitem)
+define(SETITEM, lambda g, y, x, value, *index, pattern: apply(SETITEM, g, 0, *index, pattern=pattern), _assigned)
+define(indexing.TAKE, _take)
+define(indexing.SCATTER_ADD, lambda g, y, *inputs: g, None, lambda g, y, x, indices, updates: g[indices])
+define(sets.BINCOUNT, None, lambda g, y, x, weights, minlength: g[eg.astype(x, eg.int64)])
+
+
+@rule(sets.LISTDIFF)
+def _listdiff(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
+    return [returned(cotangents[0], call.outputs[1], call.inputs[0]), None]
+
+
+@rule(sets.UNIQUE)
+def _unique(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
+    """Equal elements share the cotangent equally."""
+    found = eg.unique_all(call.inputs[0])
+    return [(cotangents[0] / found.counts)[found.inverse_indices]]

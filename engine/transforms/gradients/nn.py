@@ -1,0 +1,46 @@
+"""Rules of activations, and of random draws, which vary smoothly with their parameters."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import eagre as eg
+from eagre.engine.base.op import Op
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.planning import Beside
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.ops import nn, random
+from eagre.engine.transforms.gradients.registry import constant, define
+from eagre.engine.transforms.gradients.shapes import unreduced
+
+constant(nn.ONE_HOT, random.INTEGERS)
+
+
+def _gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    x = eg.clip(x, -40, 40)  # the slope is already 0 or 1 there, and infinity would make it NaN
+    return g * (0.5 + 0.5 * eg.erf(x * math.sqrt(0.5)) + x * eg.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+
+
+define(nn.GELU, _gelu)
+define(nn.ERF, lambda g, y, x: g * (eg.exp(-x * x) * (2 / math.sqrt(math.pi))))
+define(nn.SIGMOID, lambda g, y, x: g * (y * (1 - y)))
+define(nn.SOFTMAX, lambda g, y, x, axis: y * (g - eg.sum(g * y, axis=axis, keepdims=True)))
+define(nn.LOG_SOFTMAX, lambda g, y, x, axis: g - eg.exp(y) * eg.sum(g, axis=axis, keepdims=True))
+define(nn.LOGSUMEXP, lambda g, y, x, axis, keepdims: unreduced(g, axis, keepdims) * eg.nn.softmax(x, axis))
+
+
+def _standard(op: Op, y: Tensor, key: Sequence[Any], attrs: dict[str, Any]) -> Tensor:
+    """The draw behind `y`, with the parameters 0 and 1. It is made again, as `y` may have rounded it away."""
+    return apply(op, 0, 1, *key, **attrs, device=Beside(y._value.kind))
+
+
+define(
+    random.UNIFORM,
+    lambda g, y, low, high, *key, **attrs: g * (1 - _standard(random.UNIFORM, y, key, attrs)),
+    lambda g, y, low, high, *key, **attrs: g * _standard(random.UNIFORM, y, key, attrs),
+)
+define(
+    random.NORMAL,
+    lambda g, y, mean, stddev, *key, **attrs: g,
+    lambda g, y, mean, stddev, *key, **attrs: g * _standard(random.NORMAL, y, key, attrs),
+)

@@ -1,0 +1,77 @@
+"""Which ops can be differentiated, and how.
+
+A rule is `rule(call, cotangents) -> cotangents of the inputs`. It gets one cotangent for each output, of that
+output's spec, or `None` if the output was not used; at least one is a tensor. It returns one for each of
+`call.inputs`, or `None` for zero, and should not compute those that `call.needed` rules out. The walk sums a result
+over the axes along which its input was broadcast, and gives it that input's dtype and device.
+
+Rules are written in ops, so they can be traced and differentiated in turn, and they read no data. The cotangent `g`
+of a complex `z` means that the loss changes by `real(g * dz)`, so the rule of a holomorphic op conjugates nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary, WeakSet
+
+from eagre.engine.base.op import Op
+from eagre.engine.core.tensor import Tensor
+
+
+class OpCall(NamedTuple):
+    """One use of an op, as its rule sees it."""
+
+    op: Op
+    inputs: list[Any]  # tensors, and Python scalars
+    outputs: list[Tensor]
+    attrs: dict[str, Any]  # without `device`
+    needed: list[bool]  # for each input, whether anything wants its cotangent
+
+
+Cotangents: TypeAlias = Sequence[Tensor | None]
+Rule: TypeAlias = Callable[[OpCall, Any], Cotangents]
+Partial: TypeAlias = Callable[..., Tensor | None]
+
+rules: WeakKeyDictionary[Op, Rule] = WeakKeyDictionary()  # weak, so that a custom op can be dropped
+constant_ops: WeakSet[Op] = WeakSet()
+refusals: WeakKeyDictionary[Op, str] = WeakKeyDictionary()
+
+
+def rule(*ops: Op) -> Callable[[Rule], Rule]:
+    """Registers a function as the rule of these ops, which have any number of inputs and outputs."""
+
+    def register(function: Rule) -> Rule:
+        rules.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def define(op: Op, *partials: Partial | None) -> None:
+    """Gives an op of one output a rule from a function `(g, output, *inputs, **attributes)` for each leading input."""
+
+    def each_needed(call: OpCall, cotangents: Cotangents) -> Cotangents:
+        results: list[Tensor | None] = [None] * len(call.inputs)
+        for position, (partial, needed) in enumerate(zip(partials, call.needed, strict=False)):
+            if partial and needed:
+                results[position] = partial(*cotangents, *call.outputs, *call.inputs, **call.attrs)
+        return results
+
+    rules[op] = each_needed
+
+
+def constant(*ops: Op) -> None:
+    """Declares that these ops' outputs do not vary smoothly with their inputs, so that gradients stop there."""
+    constant_ops.update(ops)
+
+
+def unsupported(op: Op, advice: str) -> None:
+    """Declares that an op has no rule, and what to do instead."""
+    refusals[op] = advice
+
+
+def rule_of(op: Op) -> Rule:
+    if (found := rules.get(op)) is None:
+        advice = f"Give it one with {op.name}.register_gradient(fn)" if op.kernels else refusals.get(op)
+        stop = "eg.stop_gradient on its inputs makes it a constant"
+        raise NotImplementedError(". ".join(filter(None, (f"{op.name} has no gradient rule", advice, stop))))
+    return found

@@ -1,0 +1,160 @@
+"""Lays collectives out as rounds in which every component sends once and receives once, with kernels between.
+
+The patterns are circulant, so they take ceil(log2 n) rounds for any n: Bruck's all-gather, and a reduce-scatter
+that halves what each component holds. They know nothing of how data travels, or of where kernels run.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from eagre.devices.kernels.collectives import DESCRIPTION, packed_bytes
+from eagre.devices.protocol.dtypes import int64, uint8
+from eagre.devices.protocol.specs import Spec
+
+T = TypeVar("T")  # a value on every component
+
+SHARED_BYTES = 2 << 20  # copying a larger tensor into a shared buffer costs more than an exchange of its own
+FREE_BYTES = 256 << 10  # sending this much takes no longer than a round of nothing
+
+
+class Fabric(Protocol[T]):
+    """The components, and the way between them. Another transport, such as NCCL, would stand in here."""
+
+    size: int
+
+    def spec(self, x: T) -> Spec:
+        """What is known of `x` on every component."""
+
+    def run(self, kernel: str, *operands: T | int, specs: tuple[Spec, ...], **attrs: Any) -> list[T]:
+        """Runs a kernel of `devices/collectives.py` on every component."""
+
+    def shift(self, x: T, distance: int, nbytes: int) -> T:
+        """Sends each component's `x`, of about this size, to the component `distance` ranks on, wrapping round."""
+
+
+class Blocks(Generic[T]):
+    """A tensor of some spec that is cut along its first axis into a block for each component."""
+
+    def __init__(self, fabric: Fabric[T], whole: Spec, rows: T | int) -> None:
+        self._fabric, self._whole, self._rows = fabric, whole, rows
+
+    def spec(self, count: int) -> Spec:
+        """Of this many blocks."""
+        return part_spec(self._whole, count, self._fabric.size)
+
+    def gather(self, own: T) -> list[T]:
+        """Every block on every component, as pieces that start with its own. Each round doubles what it holds."""
+        pieces, held = [own], 1
+        while count := min(held, self._fabric.size - held):
+            pieces.append(self._shift(own if count == 1 else self._take(pieces, 0, count), -held, count))
+            held += count
+        return pieces
+
+    def join(self, pieces: Sequence[T]) -> T:
+        return self._fabric.run("join", self._rows, *pieces, specs=(self._whole,))[0]
+
+    def reduce(self, x: T, op: str) -> T:
+        """Each component's own block, reduced over all. Each round passes on half of the blocks that it holds."""
+        held = self._fabric.size
+        while held > 1:
+            kept, whole = (held + 1) // 2, held == self._fabric.size
+            received = self._shift(self._take([x], kept, held - kept, whole), kept, held - kept)
+            (x,) = self._fabric.run("fold", self._take([x], 0, kept, whole), received, op=op, specs=(self.spec(kept),))
+            held = kept
+        return x
+
+    def _take(self, pieces: Sequence[T], start: int, count: int, whole: bool = False) -> T:
+        specs = (self.spec(count),)
+        return self._fabric.run("take", self._rows, *pieces, whole=whole, start=start, count=count, specs=specs)[0]
+
+    def _shift(self, x: T, distance: int, count: int) -> T:
+        return self._fabric.shift(x, distance, self._whole.nbytes * count // self._fabric.size)
+
+
+def all_reduce(fabric: Fabric[T], tensors: Sequence[T], op: str) -> list[T]:
+    specs = [fabric.spec(x) for x in tensors]
+    results: dict[int, T] = {}
+    if unknown := [at for at, spec in enumerate(specs) if not spec.complete]:
+        for at, rows in zip(unknown, agreed(fabric, [tensors[at] for at in unknown], "all_reduce"), strict=True):
+            (results[at],) = _reduce_in_blocks(fabric, [tensors[at]], op, rows)
+    for bucket in _buckets(specs, fabric.size):
+        members, wanted = [tensors[at] for at in bucket], [specs[at] for at in bucket]
+        if _gathering_is_cheap(wanted, fabric.size):
+            reduced = _reduce_gathered(fabric, members, op)
+        else:
+            reduced = _reduce_in_blocks(fabric, members, op, sum(math.prod(spec.shape) for spec in wanted))
+        results.update(zip(bucket, reduced, strict=True))
+    return [results[at] for at in range(len(tensors))]
+
+
+def all_gather(fabric: Fabric[T], x: T) -> T:
+    spec = fabric.spec(x)
+    whole = gathered_spec(spec, fabric.size)
+    blocks = Blocks(fabric, whole, whole.shape[0] if spec.complete else agreed(fabric, [x], "all_gather")[0])
+    return blocks.join(blocks.gather(x))
+
+
+def reduce_scatter(fabric: Fabric[T], x: T) -> T:
+    spec = fabric.spec(x)
+    rows = spec.shape[0] if spec.complete and spec.ndim else agreed(fabric, [x], "reduce_scatter")[0]
+    if fabric.size == 1:
+        return fabric.run("after", x, rows, specs=(spec,))[0]
+    return Blocks(fabric, spec, rows).reduce(x, "sum")
+
+
+def part_spec(whole: Spec, count: int, size: int) -> Spec:
+    """Of `count` out of `size` blocks."""
+    if not whole.shape or count == size:
+        return whole
+    length, *rest = whole.shape
+    return Spec(whole.dtype, (None if length is None or length % size else length // size * count, *rest))
+
+
+def gathered_spec(x: Spec, size: int) -> Spec:
+    if x.shape is None:
+        return x
+    length, *rest = x.shape or (1,)
+    return Spec(x.dtype, (None if length is None else length * size, *rest))
+
+
+def agreed(fabric: Fabric[T], tensors: Sequence[T], collective: str) -> list[T]:
+    """Has the components compare their specs. Gives each tensor's `rows`, or the same failure on all of them."""
+    blocks = Blocks(fabric, Spec(int64, (fabric.size, len(tensors), DESCRIPTION)), fabric.size)
+    (own,) = fabric.run("describe", *tensors, specs=(blocks.spec(1),))
+    specs = (Spec(int64, None),) * len(tensors)
+    return fabric.run("agree", *blocks.gather(own), collective=collective, specs=specs)
+
+
+def _buckets(specs: Sequence[Spec], size: int) -> list[list[int]]:
+    """The positions of the tensors of known spec, grouped by the exchange that they share."""
+    large = [[at] for at, spec in enumerate(specs) if spec.nbytes > SHARED_BYTES]
+    small = [at for at, spec in enumerate(specs) if spec.complete and spec.nbytes <= SHARED_BYTES]
+    if small and _gathering_is_cheap([specs[at] for at in small], size):
+        return [small, *large]
+    by_dtype: dict[Any, list[int]] = {}  # blocks are reduced on the way, so they must have one dtype
+    for at in small:
+        by_dtype.setdefault(specs[at].dtype, []).append(at)
+    return [*by_dtype.values(), *large]
+
+
+def _gathering_is_cheap(specs: Sequence[Spec], size: int) -> bool:
+    """Gathering takes half the rounds, but sends n - 1 times the data where blocks send about twice."""
+    return size <= 3 or packed_bytes(specs) * (size - 1) <= FREE_BYTES
+
+
+def _reduce_gathered(fabric: Fabric[T], tensors: Sequence[T], op: str) -> list[T]:
+    specs = tuple(map(fabric.spec, tensors))
+    blocks = Blocks(fabric, Spec(uint8, (fabric.size, packed_bytes(specs))), fabric.size)
+    (own,) = fabric.run("pack", *tensors, specs=(blocks.spec(1),))
+    return fabric.run("reduce", *blocks.gather(own), op=op, specs=specs)
+
+
+def _reduce_in_blocks(fabric: Fabric[T], tensors: Sequence[T], op: str, items: T | int) -> list[T]:
+    """Each block is reduced on one component and then copied, so that all get the same bits."""
+    specs = tuple(map(fabric.spec, tensors))
+    whole = Spec(specs[0].dtype, (items if type(items) is int else None,))
+    blocks = Blocks(fabric, whole, items)
+    (flat,) = fabric.run("flatten", *tensors, specs=(whole,))
+    flat = blocks.join(blocks.gather(blocks.reduce(flat, op)))
+    return fabric.run("unflatten", flat, *tensors, specs=specs)

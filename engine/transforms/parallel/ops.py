@@ -1,0 +1,120 @@
+"""The ops that take tensors into and out of a parallel device, and between its components.
+
+Each is one op to a trace or a gradient. Run eagerly, it issues moves and kernels, and waits for nothing.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eagre.devices.protocol.dtypes import int32
+from eagre.devices.protocol.specs import Spec, merged
+from eagre.engine.base.op import Op, declared, declared_count
+from eagre.engine.client.queues import Group
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.placing import group_named
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.ops import filling, manipulation
+from eagre.engine.runtime.context import context
+from eagre.engine.runtime.scope import current_scope, entered
+from eagre.engine.transforms.parallel import layouts
+from eagre.engine.transforms.parallel.fabric import OPS, RayFabric, routed
+
+Drive = Callable[..., list[Tensor]]
+
+
+def _exchange(drive: Drive) -> Op:
+    """The op's attributes `device` and `specs` say where its outputs are, and what."""
+
+    def run(*inputs: Tensor, specs: tuple[Spec, ...], **attrs: Any) -> list[Tensor]:
+        outputs = drive(*inputs, **attrs)
+        if context().synchronous or current_scope.get().synchronous:
+            for output in outputs:
+                output.wait()
+        return outputs
+
+    name = drive.__name__.removeprefix("_")
+    return Op(name, declared, count=declared_count, any_rank=True, copies=True, exchanges=True, drive=run)
+
+
+def _collective(lay_out: Drive) -> Op:
+    @functools.wraps(lay_out)
+    def drive(*inputs: Tensor, device: str, **attrs: Any) -> list[Tensor]:
+        group = group_named(context()._runtime, device, op.name)
+        return lay_out(RayFabric(group, op.name), *(placed_on(device, x) for x in inputs), **attrs)
+
+    op = _exchange(drive)
+    return op
+
+
+def placed_on(device: str, x: Tensor) -> Tensor:
+    return x if x.device == device else manipulation.copy_to(x, device)
+
+
+def _pack(*parts: Tensor, device: str) -> list[Tensor]:
+    group = group_named(context()._runtime, device, "pack")
+    sources = [(member, placed_on(member.device, x)) for member, x in zip(group.members, parts, strict=True)]
+    return [routed(group, merged([x._spec for x in parts]), sources, "pack")]
+
+
+def _unpack(x: Tensor, *, group: str, rank: int, device: str) -> list[Tensor]:
+    member = group_named(context()._runtime, group, "unpack").members[rank]
+    return [routed(member, x._spec, [(member, placed_on(group, x))], "unpack")]
+
+
+def _all_reduce(fabric: RayFabric, *tensors: Tensor, reduction: str) -> list[Tensor]:
+    return layouts.all_reduce(fabric, tensors, reduction)
+
+
+def _all_gather(fabric: RayFabric, x: Tensor) -> list[Tensor]:
+    return [layouts.all_gather(fabric, x)]
+
+
+def _reduce_scatter(fabric: RayFabric, x: Tensor) -> list[Tensor]:
+    return [layouts.reduce_scatter(fabric, x)]
+
+
+def _broadcast(fabric: RayFabric, x: Tensor, *, root: int) -> list[Tensor]:
+    if not x._spec.complete:
+        (x,) = fabric.run("after", x, *layouts.agreed(fabric, [x], "broadcast"), specs=(x._spec,))
+    return [fabric.collect([(root, x)] * fabric.size, x._spec)]
+
+
+def _permute(fabric: RayFabric, x: Tensor, like: Tensor, *, pairs: tuple[tuple[int, int], ...]) -> list[Tensor]:
+    """A component that is sent nothing gets zeros of the spec of its `like`."""
+    sources = {destination: (source, x) for source, destination in pairs}
+    with entered(None, False, None):
+        zeros = like if len(pairs) == fabric.size else filling.zeros_like(like)
+    received = [sources.get(rank, (rank, zeros)) for rank in range(fabric.size)]
+    return [fabric.collect(received, merged([x._spec, like._spec]))]
+
+
+PACK, UNPACK = _exchange(_pack), _exchange(_unpack)
+ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER = (
+    _collective(_all_reduce),
+    _collective(_all_gather),
+    _collective(_reduce_scatter),
+)
+BROADCAST, PERMUTE = _collective(_broadcast), _collective(_permute)
+
+
+def pack(group: Group, parts: Sequence[Tensor]) -> Tensor:
+    return apply(PACK, *parts, specs=(merged([x._spec for x in parts]),), device=group.device)[0]
+
+
+def component(group: Group, x: Tensor, rank: int) -> Tensor:
+    return apply(UNPACK, x, specs=(x._spec,), group=group.device, rank=rank, device=group.members[rank].device)[0]
+
+
+def all_reduce(group: Group, tensors: Sequence[Tensor], reduction: str) -> list[Tensor]:
+    if len(group.members) == 1:
+        return [Tensor._around(placed_on(group.device, x)._value) for x in tensors]
+    return apply(ALL_REDUCE, *tensors, specs=tuple(x._spec for x in tensors), reduction=reduction, device=group.device)
+
+
+def permute(group: Group, x: Tensor, like: Tensor, pairs: tuple[tuple[int, int], ...]) -> Tensor:
+    return apply(PERMUTE, x, like, specs=(merged([x._spec, like._spec]),), pairs=pairs, device=group.device)[0]
+
+
+def replica_id(group: Group) -> Tensor:
+    return apply(OPS["rank"], specs=(Spec(int32, ()),), device=group.device)[0]

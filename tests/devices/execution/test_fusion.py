@@ -1,0 +1,192 @@
+"""Eager fusion, on an executor in this process: runs in blocks must behave as their ops do one by one."""
+
+import random
+
+import numpy as np
+import pytest
+from device_programs import Device, op_by_op, trace
+
+from eagre.devices.backends.blocks import BLOCK, Blocks
+from eagre.devices.backends.hardware import Hardware, SimulatedGpu
+from eagre.devices.execution import fusion
+from eagre.devices.execution.calls import Loaded
+from eagre.devices.kernels.elementwise import UFUNCS
+from eagre.devices.protocol import errors
+from eagre.devices.protocol.failures import Failure
+
+SHAPE = (515, 1031)  # eight blocks and a ragged ninth
+
+
+def data(seed, shape=SHAPE, dtype="float32"):
+    array = (4 * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+    if array.dtype.kind == "f" and array.size > 1000:
+        array.flat[::997] = np.resize([np.inf, -np.inf, 0.0, -0.0, 1e-42], array.flat[::997].size)
+    return array
+
+
+def assert_same_bits(actual, expected):
+    for a, b in zip(actual, expected, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert a.tobytes() == b.tobytes()
+
+
+def chain(xp, x):
+    return xp.tanh(x * 2.0 + 1.0) * 3.0 - 1.0
+
+
+@pytest.fixture(autouse=True)
+def fuse_short_runs(monkeypatch):
+    monkeypatch.setattr(fusion, "MIN_BYTES", 1)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The number of ops in each run that was planned in blocks."""
+    lengths, rehearse = [], Blocks.rehearse
+    monkeypatch.setattr(Blocks, "rehearse", lambda self: (rehearse(self), lengths.append(len(self.calls))))
+    return lengths
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_every_ufunc_gives_the_same_bits_in_blocks(dtype, runs):
+    x, y = data(0, (4 * BLOCK + 37,), dtype), data(1, (4 * BLOCK + 37,), dtype)
+    names = [name for name, accepts in UFUNCS.items() if dtype in accepts and (name, dtype) != ("pow", "int32")]
+    for name in names:
+        program = trace(lambda xp, x, y, f=name: xp.apply(f, *(xp.positive(x), y)[: getattr(np, f).nin]), x, y)
+        assert_same_bits(Device().put(x, y).call(program), op_by_op(program, x, y))
+    assert runs == [2] * len(names)
+
+
+@pytest.mark.parametrize("hardware", [Hardware, SimulatedGpu])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_batch_gives_the_same_bits_wherever_it_is_cut_and_frees_everything(seed, hardware, runs):
+    choice, shape = random.Random(seed), (700, 400)
+    arrays = [data(0, shape), data(1, shape, "float64"), data(2, shape[::-1]).T, data(3, (400,)), data(4, (700, 1))]
+    arrays.append(data(5, ()))
+
+    def function(xp, *inputs):
+        values = list(inputs[:3])
+        for _ in range(40):
+            a, b = choice.choice(values[-4:]), choice.choice([*values, *inputs, 0.5, 3])
+            makers = [xp.add, xp.multiply, xp.subtract, lambda a, b: xp.where(a > b, a, 1.5), lambda a, b: xp.tanh(a)]
+            values.append(choice.choice([*makers, lambda a, b: xp.astype(a, dtype=np.dtype("f4"))])(a, b))
+        return [values[-1], *choice.sample(values[3:-1], 3)]
+
+    program = trace(function, *arrays)
+    expected, entries = op_by_op(program, *arrays), [*Loaded(program).entries, *range(len(arrays))]
+    for cuts in ([], sorted(choice.sample(range(len(entries)), 5))):
+        device = Device(hardware=hardware).put(*(array.copy(order="K") for array in arrays))
+        for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
+            device.run(entries[start:stop])
+        assert_same_bits([device.store.values[id] for id in program.outputs], expected)
+        device.run(list(program.outputs))
+        assert (device.memory.current, device.store.values) == (0, {})
+    assert max(runs) > 2
+
+
+def test_intermediates_take_no_memory(runs):
+    x = data(0)
+    device = Device().put(x)
+    device.call(trace(lambda xp, x: (x + 1.0) * (x + 2.0) + (x + 3.0) * (x + 4.0), x))
+    assert (runs, device.memory.peak) == ([7], 2 * x.nbytes)
+
+
+def test_results_that_nothing_reads_take_no_memory():
+    x = data(0)
+    device = Device().put(x)
+    device.call(trace(lambda xp, x: [x + 1.0 for _ in range(9)][-1], x))
+    assert device.memory.peak == 2 * x.nbytes
+
+
+def test_a_dying_input_gives_its_buffer_to_the_result(runs):
+    x = data(0)
+    program, expected = trace(chain, x), chain(np, x)
+    device = Device(limit=x.nbytes).put(x)
+    device.run([*Loaded(program).entries, 0])
+    assert device.store.values[program.outputs[0]] is x
+    assert_same_bits([x], [expected])
+    assert (runs, device.memory.current) == ([5], x.nbytes)
+
+
+def test_a_result_never_takes_part_of_a_buffer_which_would_change_how_its_slices_are_kept():
+    x = data(0)
+    program = trace(lambda xp, x: xp.getitem(x * 1.0, pattern=((1, None, None),)) * 2.0, x)
+    device = Device().put(x)
+    (result,) = device.call(program)
+    assert device.memory.current == x.nbytes + result.nbytes
+
+
+def test_an_input_with_a_view_is_not_overwritten():
+    x = data(0)
+    device = Device().put(x)
+    device.store.put(99, x[::-1], [0])
+    device.run([*Loaded(trace(chain, x)).entries, 0])
+    assert_same_bits([x], [data(0)])
+
+
+def test_an_op_that_fails_is_blamed_and_the_ops_before_it_ran_once():
+    x = data(0, dtype="int8")
+    first, second, *entries = Loaded(trace(lambda xp, x: [y := x + 1, (y + 2) * 2], x)).entries
+    device = Device().put(x.copy())
+    device.run([first, (*second[:-1], 300), *entries, 0])
+    (failure,) = device.executor.failures
+    assert (failure.op, failure.site.lineno, "300" in failure.message) == ("add", 2, True)
+    assert device.store.values[3] is failure
+    assert_same_bits([device.store.values[1]], [x + 1])
+
+
+def test_a_failed_input_fails_only_what_depends_on_it():
+    x, failure = data(0), Failure("client", 0, errors.OpError, "planted")
+    program = trace(lambda xp, x, y: [x * 2.0 + 1.0, x + y + 1.0, x - 1.0], x, x)
+    good, bad, later = Device().put(x, failure).call(program)
+    assert bad is failure
+    assert_same_bits([good, later], [x * 2 + 1, x - 1])
+
+
+def test_cancelled_ops_do_not_run():
+    x = data(0)
+    device = Device().put(x)
+    device.executor.cancel_below = 100
+    (result,) = device.call(trace(chain, x))
+    assert result.error_type is errors.CancelledError
+
+
+def test_the_op_that_passes_the_memory_limit_is_blamed():
+    x = data(0)
+    device = Device(limit=2 * x.nbytes).put(x)
+    fits, too_much = device.call(trace(lambda xp, x: [x * 2.0 + 1.0, x - 1.0], x))
+    assert_same_bits([fits], [x * 2 + 1])
+    assert (too_much.error_type, too_much.op) == (errors.ResourceExhaustedError, "subtract")
+    assert device.memory.peak == 2 * x.nbytes
+
+
+def test_a_run_that_breaks_down_after_overwriting_its_input_fails(monkeypatch):
+    def work(self, starts):
+        real(self, starts)
+        if type(starts) is not list:  # else it is the rehearsal
+            raise MemoryError("planted")
+
+    x, real = data(0), Blocks.work
+    monkeypatch.setattr(Blocks, "work", work)
+    program, device = trace(chain, x), Device().put(x)
+    device.run([*Loaded(program).entries, 0])
+    assert device.store.values[program.outputs[0]].error_type is errors.ResourceExhaustedError
+    assert device.memory.current == 0
+
+
+@pytest.mark.parametrize("limit", [None, 3], ids=["fused", "short of memory"])
+def test_the_slices_of_a_stencil_do_not_end_its_run(limit, runs):
+    def stencil(xp, x, wide):
+        left, right = ((None, None, None), (None, -2, None)), ((None, None, None), (2, None, None))
+        return x * 4.0 - xp.getitem(wide, pattern=left) - xp.getitem(wide, pattern=right)
+
+    x, wide = data(0, (700, 400)), data(1, (700, 402))
+    program = trace(stencil, x, wide)
+    device = Device(limit=limit and limit * x.nbytes).put(x, wide.copy())
+    device.run([*Loaded(program).entries, 1])
+    result = device.store.values[program.outputs[0]]
+    if limit:
+        assert (result.error_type, result.op) == (errors.ResourceExhaustedError, "multiply")
+    else:
+        assert_same_bits([result], op_by_op(program, x, wide))
+    assert (runs, device.memory.current) == (([], x.nbytes) if limit else ([3], 2 * x.nbytes))

@@ -1,0 +1,241 @@
+"""What goes wrong around a program: interrupts, threads, dead devices, bad input, too much work."""
+
+import gc
+import random
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import PATIENCE, Gate, assert_same, device_health, eventually, is_running, memory_meter
+
+import eagre as eg
+from eagre.engine.client import in_flight
+from eagre.errors import FailedPreconditionError, ResourceExhaustedError
+
+pytestmark = pytest.mark.usefixtures("ctx")
+
+
+def interrupt_repeatedly(step, times):
+    """Calls `step` in a loop that Ctrl-C breaks at a random moment, this many times over."""
+    delays, raised, caught = random.Random(0), [], 0
+
+    def ctrl_c(*_):
+        raised.append(None)
+        raise KeyboardInterrupt
+
+    # Hypothesis leaves a callback with the collector, and earlier tests leave finalizers. Either would swallow it.
+    gc.collect()
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
+    before = signal.signal(signal.SIGALRM, ctrl_c)
+    try:
+        for round in range(times):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 10 ** delays.uniform(-5, -2))
+                while len(raised) == round:
+                    step()
+            except KeyboardInterrupt:
+                caught += 1
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+        gc.callbacks[:] = callbacks
+    assert caught == times, "an interrupt was swallowed"
+
+
+@pytest.mark.timeout(method="thread")  # the test needs the alarm signal itself
+@pytest.mark.parametrize("also", ["nothing", "reads", "moves"])
+def test_ctrl_c_at_any_moment_loses_and_doubles_no_op(ctx, also):
+    meters = [memory_meter(ctx, device) for device in ("CPU:0", "CPU:1")]
+    state = [(eg.asarray(0, device="CPU:0"), 0)]
+
+    def step():
+        total, count = state[0]
+        if also == "moves":
+            total = total.cpu(count // 20 % 2)
+        elif also == "reads" and count % 50 == 49:
+            state[0] = total + 1, count + 1
+            assert int(total) == count
+        state[0] = total + 1, count + 1
+
+    interrupt_repeatedly(step, 40 if also == "moves" else 300)
+    total, count = state.pop()
+    assert total.numpy(PATIENCE) == count > 0
+    del total
+    assert eventually(lambda: [gained() for gained in meters] == [0, 0])
+
+
+@pytest.mark.parametrize("sent", [False, True], ids=["before the call", "after it"])
+def test_a_reader_that_is_interrupted_while_it_sends_loses_and_doubles_no_op(ctx, monkeypatch, tmp_path, sent):
+    @eg.custom_op(infer=lambda x: x, pure=False)
+    def tally(x):
+        with open(tmp_path / "tally", "a") as file:
+            return x + file.write("x")
+
+    def interrupted_run(*args):
+        if threading.current_thread() is not threading.main_thread():
+            return run(*args)
+        if sent:
+            run(*args)
+        raise KeyboardInterrupt
+
+    x, count, interrupts, run = eg.zeros(()), 0, 0, ctx._runtime.cluster.run
+    with monkeypatch.context() as patch:
+        patch.setattr(ctx._runtime.cluster, "run", interrupted_run)
+        while interrupts < 5:  # the sender thread may happen to take the op first
+            x, count = tally(x), count + 1
+            try:
+                x.numpy()
+            except KeyboardInterrupt:
+                interrupts += 1
+    assert x.item() == len((tmp_path / "tally").read_text()) == count
+
+
+@pytest.mark.timeout(method="thread")
+def test_ctrl_c_leaves_each_assignment_whole_or_undone():
+    v, finished = eg.Variable([0, 0]), []
+
+    def step():
+        v.assign_add(1)
+        finished.append(None)
+
+    interrupt_repeatedly(step, 200)
+    with ThreadPoolExecutor(1) as pool:  # no lock was left held
+        pool.submit(step).result(PATIENCE)
+    first, second = v.tolist()
+    assert len(finished) <= first == second <= len(finished) + 200
+
+
+@pytest.mark.timeout(method="thread")
+def test_ctrl_c_abandons_a_wait_and_cancels_nothing():
+    with Gate([1, 2]) as gate:
+        result = gate.tensor() + 1
+        interrupt_repeatedly(result.numpy, 5)
+        interrupt_repeatedly(eg.async_wait, 5)
+    assert_same(result, [2, 3])
+
+
+def test_eight_threads_share_a_context(ctx):
+    meters = [memory_meter(ctx, device) for device in ("CPU:0", "CPU:1")]
+    shared, start = [eg.ones(3, device="CPU:0"), eg.Variable(0)], threading.Barrier(8)
+
+    def work(number):
+        one, counter = shared
+        start.wait(PATIENCE)
+        with eg.device(f"CPU:{number % 2}"):
+            x = eg.zeros(3)
+            for step in range(1, 501):
+                x = x + one * number
+                if step % 50 == 0:
+                    counter.assign_add(1)
+                    assert x.tolist() == [step * number] * 3
+        with pytest.raises(eg.errors.InvalidArgumentError, match=f"thread {number}"):
+            eg.check_numerics(x / 0, message=f"thread {number}").numpy()
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    assert int(shared[1]) == 80
+    shared.clear()
+    assert eventually(lambda: [gained() for gained in meters] == [0, 0])
+
+
+def test_an_op_is_sent_and_a_value_freed_without_a_read(ctx):
+    memory_meter(ctx)
+    before = device_health(ctx)["current"]
+    for _ in range(2):
+        assert eventually(lambda: ctx._runtime.sender._idle)
+        cpu = ctx._queue("CPU:0")
+        sent = cpu.sent
+        x = eg.ones(1000, device="CPU:0")
+        assert eventually(lambda cpu=cpu, sent=sent: cpu.sent > sent)
+        assert eventually(lambda: device_health(ctx)["current"] == before + 4000)
+        sent = cpu.sent
+        del x
+        assert eventually(lambda cpu=cpu, sent=sent: cpu.sent > sent)
+        assert eventually(lambda: device_health(ctx)["current"] == before)
+
+
+def test_a_caller_waits_while_too_much_is_in_flight_and_then_goes_on():
+    total, issued = 2 * in_flight.MAX_ENTRIES, [0]
+
+    def issue(x):
+        for issued[0] in range(1, total + 1):
+            x = x + 1
+        return x
+
+    with ThreadPoolExecutor(1) as pool:
+        with Gate([0]) as gate:
+            future = pool.submit(issue, gate.tensor())
+            assert eventually(lambda: issued[0] > 1000)
+            with pytest.raises(TimeoutError):
+                future.result(1.5)
+            assert issued[0] < in_flight.MAX_ENTRIES
+        assert_same(future.result(PATIENCE), [total])
+
+
+def test_a_closed_contexts_tensors_say_so_and_others_stay_readable(ctx, new_context, caplog):
+    kept, context = eg.ones(2), new_context()
+    x = eg.ones(2) + 1
+    eg.check_numerics(x / 0, message="never read")
+    pid = device_health(context)["pid"]
+    context.close()
+    context.close()
+    assert caplog.text.count("check_numerics: never read") == 1
+    for use in (x.numpy, x.ready, x.object_ref, lambda: x + 1, lambda: kept + x, lambda: eg.ones(2)):
+        with pytest.raises(FailedPreconditionError, match="closed"):
+            use()
+    assert "closed" in repr(x)
+    assert_same(kept + 1, [2, 2])
+    assert eventually(lambda: not is_running(pid))
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "message"),
+    [
+        ([[1, 2], [3]], ValueError, "ragged"),
+        ([1, [2]], ValueError, "ragged"),
+        (np.array([1, None]), TypeError, "object array"),
+        ([1, None], TypeError, "NoneType"),
+        ({"a": 1}, TypeError, "dict"),
+        ([1, "two"], TypeError, "mixes"),
+        (2**70, OverflowError, "floating dtype"),
+        (np.ma.masked_array([1, 2], [True, False]), TypeError, "mask"),
+    ],
+)
+def test_data_that_is_no_array_is_refused_at_the_call(data, error, message):
+    x = eg.ones(2)
+    for use in (eg.asarray, eg.Variable, eg.sum):
+        with pytest.raises(error, match=message):
+            use(data)
+    assert_same(x, [1, 1])
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda: eg.zeros((2**25, 2**25)),
+        lambda: eg.ones((2**22, 1)) * eg.ones((1, 2**22)),
+        lambda: eg.zeros(eg.asarray([2**25, 2**25])),
+    ],
+    ids=["creation", "broadcast", "tensor shape"],
+)
+def test_an_impossible_allocation_fails_alone(allocate):
+    x = eg.ones(2)
+    with pytest.raises(ResourceExhaustedError, match=r"[TP]iB"):
+        eg.sum(allocate()).numpy()
+    assert_same(x + 1, [2, 2])
+
+
+@pytest.mark.parametrize("name", ["", "CPU:", "CPU:-1", "CPU:one", "CPU:0:0", "CPU 0", "cuda:0", "/job:", "/task:x"])
+def test_a_malformed_device_name_is_refused_at_the_call(name):
+    x = eg.ones(2)
+    for use in (lambda: eg.device(name).__enter__(), lambda: x.to_device(name), lambda: eg.ones(2, device=name)):
+        with pytest.raises(ValueError, match="Failed parsing device name"):
+            use()
+    assert_same(x, [1, 1])
+
+
+def test_a_device_must_be_named_by_a_string():
+    with pytest.raises(TypeError, match="a name such as 'CPU:0'"):
+        eg.ones(2).to_device(0)
