@@ -19,11 +19,12 @@ from ray.core.generated import gcs_pb2
 
 from eagre.actors import private_ray
 from eagre.actors.borrowed_refs import lend
-from eagre.actors.device import DeviceActor, cause_of, installed_version
+from eagre.actors.device import DeviceActor, cause_of
 from eagre.actors.gpu_reservation import Reservation, reserve
 from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, devices_of
 from eagre.actors.scheduler import SchedulerActor
 from eagre.actors.scheduler_state import Event, SchedulerState
+from eagre.actors.version import __version__
 from eagre.devices.protocol.answers import unpack
 from eagre.devices.protocol.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
 
@@ -143,7 +144,7 @@ class Cluster:
             self._reservations[name] = reserve(info, strategy)
             cards = [self._reservations[name].card]
         actor = DeviceActor.options(scheduling_strategy=strategy)
-        self._devices[name] = actor.remote(installed_version(), pickle.dumps(options), self._scheduler, cards)
+        self._devices[name] = actor.remote(__version__, pickle.dumps(options), self._scheduler, cards)
         self.call(name, "share_cores", info.share)
         return self._devices[name]
 

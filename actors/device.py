@@ -3,7 +3,6 @@
 import inspect
 import os
 import pickle
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from eagre.actors.guest_registry import GuestLeft
 from eagre.actors.locking import Yielding, in_turn
 from eagre.actors.nodes import NEEDS_CUPY, NO_START, DeviceOptions
 from eagre.actors.scheduler_state import OpsFailed
+from eagre.actors.version import __version__
 from eagre.devices.backends.hardware import Hardware, SimulatedGpu
 from eagre.devices.execution.progress import Progress
 from eagre.devices.protocol.answers import unpack_export
@@ -72,8 +72,8 @@ class RayNetwork:
 class Device(HostingService):
     def __init__(self, version: str, pickled: bytes, scheduler: Any, cards: list[Any]) -> None:
         """The options are pickled, as another version might fail to open them before it could say why."""
-        if version != installed_version():
-            raise RuntimeError(f"this node has eagre {installed_version()}, but the program runs {version}")
+        if version != __version__:
+            raise RuntimeError(f"this node has eagre {__version__}, but the program runs {version}")
         options: DeviceOptions = pickle.loads(pickled)
         hardware = _open_hardware(options, cards)
         network, self._turn = RayNetwork(scheduler), threading.Lock()
@@ -93,10 +93,6 @@ class Device(HostingService):
             time.sleep(_SWEEP_SECONDS)
             for client in [client for client, token in self.guests.copy().items() if is_dead(network, token)]:
                 self.dismiss(client)
-
-
-def installed_version() -> str:
-    return sys.modules["eagre"].__version__
 
 
 def _open_progress(options: DeviceOptions) -> Progress:

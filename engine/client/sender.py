@@ -1,25 +1,24 @@
 """The log of pending ops, and the one thread that turns it into Ray calls.
 
 Ctrl-C strikes only the main thread, so a batch that is sent from here is never lost or doubled. A read with few ops
-before it takes a shorter way: see `express`.
+before it sends them from its own thread instead: see `Sender.send_inline`.
 """
 
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from eagre.devices.protocol import variants
 from eagre.devices.protocol.errors import FailedPreconditionError
 from eagre.devices.protocol.instructions import OUTPUT, QUEUE, Batch, Record, Request
 from eagre.engine.base.promise import Promise
 from eagre.engine.client.history import History, Segment
-from eagre.engine.client.in_flight import Call
-from eagre.engine.client.inline_send import InlineSender
-from eagre.engine.client.queues import DeviceQueue, Shipment, sources_of
+from eagre.engine.client.queues import Call, DeviceQueue, Shipment, sources_of
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Cluster
@@ -29,6 +28,7 @@ _MAX_STRETCH = 2  # of that, when they go to many devices; a longer batch would 
 _ALERT_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
 _IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
 _ALERT_TICKS = 4  # few, as each takes a core from a running kernel for a moment
+_MAX_INLINE_ENTRIES = 256
 
 T = TypeVar("T")
 
@@ -54,6 +54,14 @@ class Caretaker(Protocol):
         """A short wait, if the caller must not issue more for now."""
 
 
+class _InlineBatch(NamedTuple):
+    queue: DeviceQueue
+    taken: int  # entries of the log
+    freed: list[int]
+    payload: bytes
+    has_entries: bool
+
+
 class Sender:
     def __init__(self, client: str, cluster: "Cluster") -> None:
         self.client = client
@@ -69,7 +77,8 @@ class Sender:
         self.closed: str | None = None
         self._bell: SimpleQueue[object] = SimpleQueue()
         self._idle = False
-        self._inline = InlineSender()
+        self._sending = threading.Lock()  # held by the sender thread while it works, or by a reader that sends inline
+        self._inline: _InlineBatch | None = None  # about to be sent
         self._was_read = False  # since the last tick
         self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
 
@@ -113,10 +122,51 @@ class Sender:
             self.check_open()
         return promise.result()
 
-    def send_now(self, queue: DeviceQueue, request: Request) -> Call | None:
-        """Sends a request and the ops before it from this thread, if they are few and plain."""
-        call = self._inline.send(self, queue, request) if self.cluster.sends_at_once else None
+    def send_inline(self, queue: DeviceQueue, request: Request) -> Call | None:
+        """Sends the log and a request from this thread, which saves two thread switches; `None` if it cannot.
+
+        Ctrl-C may strike anywhere in here. So the batch is noted first, and all state changes later in one step. If
+        that step is never reached, the sender thread takes it and sends the batch again: no device runs one twice.
+        """
         self._was_read = True
+        if not self.cluster.sends_at_once or self._sending.locked():
+            return None
+        with self._sending:
+            log = self.log[: _MAX_INLINE_ENTRIES + 1]
+            if self._inline or len(log) > _MAX_INLINE_ENTRIES or self.closed or not queue.is_up_to_date():
+                return None
+            entries, freed = queue.entries.copy(), []
+            for entry in log:
+                record = entry if type(entry) is tuple else getattr(entry, "record", None)
+                if record is None or record[QUEUE] != queue.index:
+                    return None
+                if entry is not record:
+                    freed.append(entry := record[OUTPUT])
+                entries.append(entry)
+            self.cluster.check()
+            payload = Batch(self.client, queue.sent + 1, entries, request).encode()
+            self._inline = _InlineBatch(queue, len(log), freed, payload, bool(entries))
+            return self._finish_inline()
+
+    def _finish_inline(self) -> Call | None:
+        """Sends the batch that `send_inline` noted. The sender thread calls this before anything else."""
+        if self._inline is None:
+            return None
+        (queue, taken, freed, payload, has_entries), history = self._inline, self.history
+        call = Call(queue, queue.in_flight, queue.sent + 1, self.cluster.run(queue.device, payload, {}))
+        steps: list[tuple[Any, ...]] = [
+            (operator.delitem, self.log, slice(taken)),
+            *[(self.live.pop, id, None) for id in freed],
+            (queue.entries.clear,),
+            (setattr, queue, "sent", call.number),
+            (queue.in_flight.calls.append, (call, 0, 0, None)),
+            (setattr, self, "_inline", None),
+        ]
+        if has_entries:
+            segment = Segment(queue, call.number, next(self.ids), payload, {}, None)
+            steps.append((history.recent.append, segment))
+            steps.append((setattr, history, "recent_weight", history.recent_weight + segment.weight))
+        list(itertools.starmap(operator.call, steps))  # one call into C, which no signal handler interrupts
         return call
 
     def check_open(self) -> None:
@@ -204,9 +254,9 @@ class Sender:
                     rung = True
                 except Empty:
                     rung = False
-                with self._inline.turn:
+                with self._sending:
                     self.cluster.check()
-                    self._inline.finish(self)
+                    self._finish_inline()
                     # In a loop that reads, the next read takes the ops along; this thread would only double the calls.
                     was_read, self._was_read = self._was_read, False
                     quiet_ticks = 0 if rung or was_read or self.log else quiet_ticks + 1
@@ -221,7 +271,7 @@ class Sender:
             self.abandon(f"this context stopped after an internal error: {error!r}")
             raise
         finally:
-            with self._inline.turn:  # no reader is sending
+            with self._sending:  # no reader is sending
                 self.cluster.close(str(self.closed))
             self.abandon(str(self.closed))
             self.log.clear()

@@ -14,6 +14,7 @@ from eagre.engine.runtime.scope import current_scope
 from eagre.engine.runtime.value import Value
 
 _ITEM_ASSIGNMENTS = ("STORE_SUBSCR", "STORE_SLICE")
+_CACHE, _SWAP = opcode.opmap["CACHE"], opcode.opmap["SWAP"]
 
 
 class _Probe:
@@ -37,6 +38,14 @@ def warn_if_temporary(target: object, caller: FrameType) -> bool:
     if temporary := assigning and not any(local is target for local in caller.f_locals.values()):
         warn("this assigns into a temporary tensor and changes nothing, as slices are copies; write u[i, j] = value")
     return temporary
+
+
+def is_stored_back(caller: FrameType) -> bool:
+    """Whether the caller is at `u[i] += x`, which is common and needs no watching: its next step lifts `u` and `i`."""
+    code, at = caller.f_code.co_code, caller.f_lasti + 2
+    while code[at] == _CACHE:
+        at += 2
+    return code[at] == _SWAP and code[at + 1] > 2
 
 
 def warn_if_narrowed(source: Any, target: Any) -> None:

@@ -1,38 +1,27 @@
-"""The tensor: a handle on a remote value."""
+"""The tensor: a handle on a remote value, with its operators and the methods that issue ops."""
 
 from __future__ import annotations
 
 import copyreg
-import math
 import sys
-import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from eagre.devices.protocol.dtypes import WEAK_TYPES, DType
-from eagre.devices.protocol.specs import Spec
+from eagre.devices.protocol.dtypes import WEAK_TYPES
+from eagre.engine.base import ufuncs
 from eagre.engine.base.op import Op
-from eagre.engine.base.promise import FOREVER, Deadline
-from eagre.engine.base.shapes import TensorShape
-from eagre.engine.core import pitfalls, reading
-from eagre.engine.core.provenance import Provenance
-from eagre.engine.frontend.methods import ArrayMethods
-from eagre.engine.ops import ufuncs
-from eagre.engine.runtime.requests import is_ready
+from eagre.engine.core import hooks, pitfalls
+from eagre.engine.core.tensor_base import TensorBase
+from eagre.engine.runtime.context import DeviceRecord
 from eagre.engine.runtime.scope import current_trace
 from eagre.engine.runtime.value import Value
-
-if TYPE_CHECKING:
-    from eagre.engine.runtime.context import DeviceRecord
-    from eagre.engine.tools.debugging.explain import Explanation
 
 TensorLike: TypeAlias = Any  # a tensor, or anything that `asarray` takes
 _Binary: TypeAlias = Callable[["Tensor", Any], "Tensor"]
 _COMPARABLE = (int, float, complex, str, list, tuple, range)
-_DLPACK_HOST = (1, 0)  # wherever a value lives, a read brings it to this process's main memory
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
@@ -41,29 +30,33 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     op = ufuncs.OPS[name]
 
     def forward(self: Tensor, other: TensorLike, /) -> Tensor:
-        return apply_operator(op, self, other)
+        return hooks.apply_operator(op, self, other)
 
     def reflected(self: Tensor, other: TensorLike, /) -> Tensor:
-        return apply(op, other, self)
+        return hooks.apply(op, other, self)
 
     def in_place(self: Tensor, other: TensorLike, /) -> Tensor:
-        if self._is_view and lost_updates.is_stored_back(sys._getframe(1)):
+        if self._is_view and pitfalls.is_stored_back(sys._getframe(1)):
             self._is_view = False
         return self._update(op, other)
 
     return forward, reflected, in_place
 
 
-class Tensor(ArrayMethods):
+def _gathered(items: tuple[Any, ...]) -> Any:
+    """A sequence that was passed either whole or item by item."""
+    return items[0] if len(items) == 1 else items
+
+
+class Tensor(TensorBase):
     """An immutable array on a device. Ops on it return at once; reading it waits, and raises if it failed."""
 
-    __slots__ = ("__dict__", "__weakref__", "_value")
+    __slots__ = ()
 
-    _value: Value
     _is_view = False  # whether NumPy would have made it a view; see `lost_updates`
 
     def __init__(self, data: TensorLike) -> None:
-        self._value = creation.asarray(data)._value
+        self._value = hooks.creation.asarray(data)._value
 
     @staticmethod
     def _around(value: Value) -> Tensor:
@@ -75,81 +68,18 @@ class Tensor(ArrayMethods):
         self._is_view = True
         return self
 
-    @property
-    def _spec(self) -> Spec:
-        """What is known without waiting."""
-        return self._value.kind.spec
-
     def _update(self, op: Op, *operands: Any, **attrs: Any) -> Self:
         """Rebinds this handle to the result of an op on it."""
-        return self._replace(apply(op, self, *operands, **attrs), operands)
+        return self._replace(hooks.apply(op, self, *operands, **attrs), operands)
 
     def _replace(self, new: Tensor, sources: Sequence[Any] = ()) -> Self:
         """Rebinds this handle to a value, which must keep its spec. Wider `sources` of the value draw a warning."""
         if (trace := current_trace()) is not None:
             trace.note_update(self)
-        self._value = state.conformed(new, self._spec, self, sources)._value
+        self._value = hooks.state.conformed(new, self._spec, self, sources)._value
         if self._is_view:
-            lost_updates.watch(self)
+            hooks.lost_updates.watch(self)
         return self
-
-    # What it is.
-
-    @property
-    def dtype(self) -> DType:
-        """The element type. Like `shape`, it waits only if the op could not predict it."""
-        dtype = self._spec.dtype
-        if dtype is None and (dtype := reading.resolve_specs([self._value])[0].dtype) is None:
-            raise reading.disagreement(self._value, "dtype")
-        return dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The sizes, as a `TensorShape`. It waits only if they depend on data, or the op failed.
-
-        A size that differs between the components of a parallel tensor is `None`.
-        """
-        shape = self._spec.shape
-        if shape is None or None in shape:
-            shape = reading.resolve_specs([self._value])[0].shape
-            if shape is None:
-                raise reading.disagreement(self._value, "rank")
-        return TensorShape(shape)  # type: ignore[return-value]
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        shape = self._spec.shape
-        return len(self.shape if shape is None else shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        if None in (shape := self.shape):
-            raise reading.disagreement(self._value, "size")
-        return math.prod(shape)
-
-    def get_shape(self) -> TensorShape:
-        """`shape`, under the name that eager runtimes give it."""
-        return TensorShape(self.shape)
-
-    def set_shape(self, shape: Sequence[int | None] | None) -> None:
-        """Raises `ValueError` unless the tensor has this shape, in which `None` matches any size."""
-        if shape is not None and not Spec(None, tuple(shape)).admits(Spec(None, self.shape)):
-            raise ValueError(f"the tensor's shape {self.shape} is not compatible with {tuple(shape)}")
-
-    def __len__(self) -> int:
-        if self.ndim == 0:
-            raise TypeError("a scalar tensor has no len() and cannot be iterated")
-        return self._length(0)
-
-    def _length(self, axis: int) -> int:
-        """The size of one axis, for code that needs it as a number. It waits only if that size is unknown."""
-        known = self._spec.shape
-        length: Any = None if known is None else known[axis]
-        if length is None and (length := self.shape[axis]) is None:
-            raise reading.disagreement(self._value, f"size of axis {axis}")
-        return length
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
@@ -158,31 +88,7 @@ class Tensor(ArrayMethods):
         """A hashable stand-in for this tensor, for sets and dictionary keys."""
         return TensorRef(self)
 
-    # Where it is, and where it came from.
-
-    @property
-    def device(self) -> str:
-        """The full name of the device on which its op was placed."""
-        return self._value.kind.queue.device
-
-    @property
-    def backing_device(self) -> str:
-        """The full name of the device whose memory holds its bytes."""
-        return self._value.kind.backing_device
-
-    @property
-    def provenance(self) -> Provenance:
-        """The record of the op that made it, whose `inputs` lead further back."""
-        return Provenance(self._value.runtime, self._value.record)
-
-    def explain(self, *, timeout: float | None = 2.0, max_rows: int | None = 24) -> Explanation:
-        """An account of the ops, lines, devices and moves behind it, with loops folded, and of why it failed.
-
-        It waits up to `timeout` seconds to learn whether the tensor is ready, pending or failed.
-        """
-        from eagre.engine.tools.debugging.explain import explain  # here, to keep `import eagre` quick
-
-        return explain(self._value, timeout, max_rows)
+    # Copies on other devices.
 
     def to_device(self, device: str | DeviceRecord, /, *, stream: None = None) -> Tensor:
         """A copy on exactly that device, whatever the scope and the copy policy."""
@@ -190,7 +96,7 @@ class Tensor(ArrayMethods):
             raise ValueError("eagre orders its own work, so stream must be None")
         if device is None:
             raise TypeError("to_device needs a device's name, such as 'CPU:0'")
-        return manipulation.copy_to(self, device)
+        return hooks.manipulation.copy_to(self, device)
 
     def cpu(self, i: int = 0) -> Tensor:
         """A copy on this node's CPU device `i`."""
@@ -199,87 +105,6 @@ class Tensor(ArrayMethods):
     def gpu(self, i: int = 0) -> Tensor:
         """A copy on this node's GPU `i`."""
         return self.to_device(f"GPU:{i}")
-
-    # Reading it.
-
-    def numpy(self, timeout: float | None = None, *, copy: bool = True) -> np.ndarray[Any, Any]:
-        """Waits for the value. The array is the caller's own; with `copy=False` it may be read-only."""
-        (array,) = reading.fetch([self._value], FOREVER if timeout is None else Deadline(timeout))
-        return reading.owned_copy(array) if copy and not array.flags.writeable else array
-
-    def item(self) -> Any:
-        """Reads the only element, as a Python value."""
-        return self.numpy(copy=False).item()
-
-    def tolist(self) -> Any:
-        """Reads the value, as nested lists of Python values."""
-        return self.numpy(copy=False).tolist()
-
-    def ready(self) -> bool:
-        """Whether the op has ended, well or badly."""
-        value = self._value
-        return all(is_ready(value.runtime, queue, value.id) for queue in value.kind.queue.members)
-
-    def wait(self, timeout: float | None = None) -> Self:
-        """Waits for the value without fetching it, and raises if its op failed."""
-        reading.resolve_specs([self._value], Deadline(timeout))
-        return self
-
-    def object_ref(self) -> Any:
-        """A `ray.ObjectRef` of the value as a NumPy array, at once. `ray.get` raises if the op failed."""
-        return reading.object_ref(self._value)
-
-    def __await__(self) -> Generator[Any, None, np.ndarray[Any, Any]]:
-        return _read_when_ready(Tensor._around(self._value)).__await__()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        pitfalls.warn_if_differentiated(self._value)
-        return np.asarray(self.numpy(copy=copy is not False), dtype)
-
-    def __bool__(self) -> bool:
-        if self.size != 1:
-            raise ValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use eg.any or eg.all")
-        return bool(self.item())
-
-    def __int__(self) -> int:
-        return int(self._real_scalar("int"))
-
-    def __float__(self) -> float:
-        pitfalls.warn_if_differentiated(self._value)
-        return float(self._real_scalar("float"))
-
-    def __complex__(self) -> complex:
-        pitfalls.warn_if_differentiated(self._value)
-        return complex(self._scalar("complex"))
-
-    def __index__(self) -> int:
-        if self.dtype.kind not in "iu":
-            raise TypeError(f"only an integer tensor can be used as an index, not {self._spec}")
-        return self._scalar("an index")
-
-    def __format__(self, format_spec: str) -> str:
-        return format(self._scalar("a formatted number"), format_spec) if format_spec else str(self)
-
-    def __repr__(self) -> str:
-        return display.snapshot(self).text()
-
-    def _repr_html_(self) -> str:
-        return display.snapshot(self).bundle()["text/html"]
-
-    def _repr_mimebundle_(self, **selection: Any) -> dict[str, str]:
-        return display.snapshot(self).bundle()
-
-    def _scalar(self, target: str) -> Any:
-        if self.ndim:
-            raise TypeError(f"only a scalar tensor can become {target}; this one has shape {self.shape}")
-        return self.item()
-
-    def _real_scalar(self, target: str) -> Any:
-        scalar = self._scalar(target)
-        if isinstance(scalar, complex):
-            warnings.warn(f"{target}() drops the imaginary part", np.exceptions.ComplexWarning, stacklevel=3)
-            return scalar.real
-        return scalar
 
     # Operators. In place, they rebind this handle; no other tensor ever changes.
 
@@ -304,54 +129,236 @@ class Tensor(ArrayMethods):
 
     def __eq__(self, other: object, /) -> Tensor:  # type: ignore[override]
         comparable = isinstance(other, _COMPARABLE) or hasattr(other, "__array__")
-        return apply(ufuncs.OPS["equal"], self, other) if comparable else NotImplemented
+        return hooks.apply(ufuncs.OPS["equal"], self, other) if comparable else NotImplemented
 
     def __ne__(self, other: object, /) -> Tensor:  # type: ignore[override]
         comparable = isinstance(other, _COMPARABLE) or hasattr(other, "__array__")
-        return apply(ufuncs.OPS["not_equal"], self, other) if comparable else NotImplemented
+        return hooks.apply(ufuncs.OPS["not_equal"], self, other) if comparable else NotImplemented
 
     def __neg__(self) -> Tensor:
-        return apply(ufuncs.OPS["negative"], self)
+        return hooks.apply(ufuncs.OPS["negative"], self)
 
     def __pos__(self) -> Tensor:
-        return apply(ufuncs.OPS["positive"], self)
+        return hooks.apply(ufuncs.OPS["positive"], self)
 
     def __abs__(self) -> Tensor:
-        return apply(ufuncs.OPS["abs"], self)
+        return hooks.apply(ufuncs.OPS["abs"], self)
 
     def __invert__(self) -> Tensor:
-        return apply(ufuncs.OPS["bitwise_invert"], self)
+        return hooks.apply(ufuncs.OPS["bitwise_invert"], self)
 
     def __matmul__(self, other: TensorLike, /) -> Tensor:
-        return linear_algebra.matmul(self, other)
+        return hooks.linear_algebra.matmul(self, other)
 
     def __rmatmul__(self, other: TensorLike, /) -> Tensor:
-        return linear_algebra.matmul(other, self)
+        return hooks.linear_algebra.matmul(other, self)
 
     def __imatmul__(self, other: TensorLike, /) -> Self:
-        return self._update(linear_algebra.MATMUL, other, transpose_a=False, transpose_b=False)
+        return self._update(hooks.linear_algebra.MATMUL, other, transpose_a=False, transpose_b=False)
 
     def __getitem__(self, key: Any, /) -> Tensor:
-        pattern, operands = indexing.split_key(key, self._spec.shape)
-        return apply(indexing.GETITEM, self, *operands, pattern=pattern)._as_view()
+        pattern, operands = hooks.indexing.split_key(key, self._spec.shape)
+        return hooks.apply(hooks.indexing.GETITEM, self, *operands, pattern=pattern)._as_view()
 
     def __setitem__(self, key: Any, value: TensorLike, /) -> None:
         if sys.getrefcount(self) <= pitfalls.TEMPORARY_REFERENCES and pitfalls.warn_if_temporary(
             self, sys._getframe(1)
         ):
             self._is_view = False  # one warning is enough
-        pattern, operands = indexing.split_key(key, self._spec.shape)
+        pattern, operands = hooks.indexing.split_key(key, self._spec.shape)
         if not isinstance(value, Tensor) and type(value) not in WEAK_TYPES:
             with self._value.context.as_default():
-                value = creation.assignable(value, self._spec.dtype)
-        self._update(indexing.SETITEM, value, *operands, pattern=pattern)
+                value = hooks.creation.assignable(value, self._spec.dtype)
+        self._update(hooks.indexing.SETITEM, value, *operands, pattern=pattern)
 
     @property
     def T(self) -> Tensor:
         """The tensor with its axes reversed."""
-        return apply(manipulation.PERMUTE_DIMS, self, axes=None)._as_view()
+        return hooks.apply(hooks.manipulation.PERMUTE_DIMS, self, axes=None)._as_view()
+
+    # The methods of NumPy's arrays, with NumPy's arguments. Each leaves the tensor as it is.
+
+    @property
+    def mT(self) -> Tensor:
+        """The tensor with its last two axes swapped."""
+        return hooks.linear_algebra.matrix_transpose(self)
+
+    @property
+    def real(self) -> Tensor:
+        """The real part of each element."""
+        return hooks.numerics.real(self)
+
+    @property
+    def imag(self) -> Tensor:
+        """The imaginary part of each element."""
+        return hooks.numerics.imag(self)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        """The tensor cast to a dtype."""
+        return hooks.numerics.astype(self, dtype, copy=copy)
+
+    def copy(self) -> Tensor:
+        """A tensor with the same value, which assignments to this one do not change. It costs nothing."""
+        return hooks.creation.asarray(self, copy=True)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """The same elements in another shape, given whole or size by size."""
+        return hooks.manipulation.reshape(self, _gathered(shape))
+
+    def ravel(self) -> Tensor:
+        """The elements as a vector."""
+        return hooks.manipulation.reshape(self, -1)
+
+    flatten = ravel
+
+    def squeeze(self, axis: Axes | None = None) -> Tensor:
+        """The tensor without these axes of size one; by default, without all such."""
+        return hooks.manipulation.squeeze(self, axis)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """The tensor with its axes in this order; by default, reversed."""
+        order = _gathered(axes or (None,))
+        return hooks.creation.asarray(self).T if order is None else hooks.manipulation.permute_dims(self, order)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        """The tensor with two axes swapped."""
+        rank = hooks.creation.asarray(self).ndim
+        same = axis1 == axis2 or abs(axis1 - axis2) == rank
+        return (
+            hooks.manipulation.moveaxis(self, axis1, axis2)
+            if same
+            else hooks.manipulation.moveaxis(self, (axis1, axis2), (axis2, axis1))
+        )
+
+    def sum(self, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        """The sum."""
+        return hooks.reductions.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(self, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        """The product."""
+        return hooks.reductions.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(self, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        """The arithmetic mean."""
+        return hooks.reductions.mean(hooks.creation.asarray(self, dtype=dtype), axis=axis, keepdims=keepdims)
+
+    def var(self, axis: Axes | None = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        """The variance, dividing by the number of elements less `ddof`."""
+        return hooks.reductions.var(
+            hooks.creation.asarray(self, dtype=dtype), axis=axis, correction=ddof, keepdims=keepdims
+        )
+
+    def std(self, axis: Axes | None = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        """The standard deviation: the square root of `var`."""
+        return hooks.reductions.std(
+            hooks.creation.asarray(self, dtype=dtype), axis=axis, correction=ddof, keepdims=keepdims
+        )
+
+    def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """The greatest element."""
+        return hooks.reductions.max(self, axis=axis, keepdims=keepdims)
+
+    def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """The least element."""
+        return hooks.reductions.min(self, axis=axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        """The index of the first greatest element."""
+        return hooks.reductions.argmax(self, axis=axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        """The index of the first least element."""
+        return hooks.reductions.argmin(self, axis=axis, keepdims=keepdims)
+
+    def all(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """Whether every element is true."""
+        return hooks.reductions.all(self, axis=axis, keepdims=keepdims)
+
+    def any(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """Whether some element is true."""
+        return hooks.reductions.any(self, axis=axis, keepdims=keepdims)
+
+    def cumsum(self, axis: int | None = None, dtype: Any = None) -> Tensor:
+        """The running sums along an axis, or of the flattened tensor."""
+        return hooks.reductions.cumulative_sum(
+            hooks.manipulation.reshape(self, -1) if axis is None else self, axis=axis, dtype=dtype
+        )
+
+    def cumprod(self, axis: int | None = None, dtype: Any = None) -> Tensor:
+        """The running products along an axis, or of the flattened tensor."""
+        return hooks.reductions.cumulative_prod(
+            hooks.manipulation.reshape(self, -1) if axis is None else self, axis=axis, dtype=dtype
+        )
+
+    def argsort(self, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
+        """The indices that sort along an axis, or the flattened tensor. The sort is always stable."""
+        return (
+            hooks.reductions.argsort(hooks.manipulation.reshape(self, -1))
+            if axis is None
+            else hooks.reductions.argsort(self, axis=axis)
+        )
+
+    def nonzero(self) -> tuple[Tensor, ...]:
+        """For each axis, the indices of the elements that are not zero."""
+        return hooks.indexing.nonzero(self)
+
+    def take(self, indices: TensorLike, axis: int | None = None) -> Tensor:
+        """The items at these indices along an axis, or of the flattened tensor."""
+        return hooks.indexing.take(self, indices, axis=axis)
+
+    def repeat(self, repeats: TensorLike, axis: int | None = None) -> Tensor:
+        """Each element along an axis, or of the flattened tensor, repeated."""
+        return hooks.manipulation.repeat(self, repeats, axis=axis)
+
+    def clip(self, min: TensorLike = None, max: TensorLike = None) -> Tensor:
+        """The tensor limited to a range. Unlike `eg.clip`, it promotes with the bounds, as in NumPy."""
+        raised = hooks.creation.asarray(self, copy=True) if min is None else hooks.elementwise.maximum(self, min)
+        return raised if max is None else hooks.elementwise.minimum(raised, max)
+
+    def round(self, decimals: int = 0) -> Tensor:
+        """Each element rounded, with halves going to the even neighbour."""
+        return hooks.numerics.round(self, decimals)
+
+    def conj(self) -> Tensor:
+        """The complex conjugate of each element."""
+        return hooks.elementwise.conj(self)
+
+    def dot(self, b: TensorLike) -> Tensor:
+        """The sum of products over the last axis of this tensor and the second to last, or only, axis of `b`."""
+        left, right = (x if isinstance(x, int | float | complex) else hooks.creation.asarray(x) for x in (self, b))
+        ranks = getattr(left, "ndim", 0), getattr(right, "ndim", 0)
+        if 0 in ranks:
+            return hooks.elementwise.multiply(left, right)
+        return (
+            hooks.linear_algebra.matmul(left, right)
+            if ranks[1] <= 2
+            else hooks.linear_algebra.tensordot(left, right, axes=((-1,), (-2,)))
+        )
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        """A diagonal of each matrix in two axes, as the last axis."""
+        return hooks.linear_algebra.diagonal(hooks.manipulation.moveaxis(self, (axis1, axis2), (-2, -1)), offset=offset)
+
+    def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        """The sum of a diagonal of each matrix in two axes."""
+        return hooks.linear_algebra.trace(hooks.manipulation.moveaxis(self, (axis1, axis2), (-2, -1)), offset=offset)
+
+    def __contains__(self, item: TensorLike) -> bool:
+        return bool(hooks.reductions.any(self == item))
+
+    def __divmod__(self, other: TensorLike, /) -> tuple[Tensor, Tensor]:
+        return hooks.elementwise.floor_divide(self, other), hooks.elementwise.remainder(self, other)
+
+    def __rdivmod__(self, other: TensorLike, /) -> tuple[Tensor, Tensor]:
+        return hooks.elementwise.floor_divide(other, self), hooks.elementwise.remainder(other, self)
+
+    def __round__(self, ndigits: int = 0) -> Tensor:
+        return hooks.numerics.round(self, ndigits)
 
     # Other protocols.
+
+    def __await__(self) -> Generator[Any, None, np.ndarray[Any, Any]]:
+        return _read_when_ready(Tensor._around(self._value)).__await__()
 
     def __copy__(self) -> Tensor:
         return Tensor._around(self._value)
@@ -360,47 +367,25 @@ class Tensor(ArrayMethods):
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from eagre.engine.tools.guests.passing import pack  # it imports this module
-
-        return copyreg._reconstructor, (Tensor, object, None), pack(self)  # type: ignore[attr-defined]
+        return copyreg._reconstructor, (Tensor, object, None), hooks.load_passing().pack(self)  # type: ignore[attr-defined]
 
     def __setstate__(self, state: Any) -> None:
-        from eagre.engine.tools.guests.passing import unpack
-
-        unpack(self, state)
+        hooks.load_passing().unpack(self, state)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
             raise ValueError(f"eagre implements the Array API versions {', '.join(API_VERSIONS)}, not {api_version!r}")
-        return sys.modules["eagre"]
+        return sys.modules["eagre"]  # for the caller; nothing here uses it
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
-        from eagre.engine.frontend.numpy_protocols import call_ufunc  # it imports every op, and they import this module
-
-        return call_ufunc(ufunc, method, inputs, options)
+        return hooks.load_numpy_protocols().call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any, /) -> Any:
-        from eagre.engine.frontend.numpy_protocols import call_function
-
-        return call_function(function, args, kwargs)
-
-    def __dlpack__(
-        self,
-        /,
-        *,
-        stream: Any = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        """Reads the value. The consumer always gets its own copy, as DLPack cannot keep it from writing."""
-        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_HOST
+        return hooks.load_numpy_protocols().call_function(function, args, kwargs)
 
 
 Tensor.__module__ = "eagre"
+Axes: TypeAlias = int | Sequence[int] | Tensor
 
 
 class TensorRef:
@@ -430,10 +415,3 @@ async def _read_when_ready(tensor: Tensor) -> np.ndarray[Any, Any]:
         await asyncio.sleep(pause)
         pause = min(2 * pause, 0.05)
     return await asyncio.to_thread(tensor.numpy)
-
-
-# These import this module, and are used only once it has loaded.
-from eagre.engine.core.dispatch import apply, apply_operator  # noqa: E402
-from eagre.engine.frontend import lost_updates  # noqa: E402
-from eagre.engine.ops import creation, indexing, linear_algebra, manipulation, state  # noqa: E402
-from eagre.engine.tools import display  # noqa: E402

@@ -1,9 +1,7 @@
 """Warns when a slice is updated and then dropped unread: code that does so means to write through a NumPy view."""
 
-import opcode
 import sys
 import warnings
-from types import FrameType
 from typing import Any, Self
 
 from eagre.engine.base.op import Op
@@ -11,19 +9,10 @@ from eagre.engine.base.sites import frame_outside
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.runtime.value import Value
 
-_CACHE, _SWAP = opcode.opmap["CACHE"], opcode.opmap["SWAP"]
 _MESSAGE = (
     "this update is lost: it changed a slice, reshape or transpose that was then dropped unread. Those are copies in "
     "eagre, not views; write u[i, j] = value, or call library code that does this with np.asarray(t)"
 )
-
-
-def is_stored_back(caller: FrameType) -> bool:
-    """Whether the caller is at `u[i] += x`, which is common and needs no watching: its next step lifts `u` and `i`."""
-    code, at = caller.f_code.co_code, caller.f_lasti + 2
-    while code[at] == _CACHE:
-        at += 2
-    return code[at] == _SWAP and code[at + 1] > 2
 
 
 def watch(view: Tensor) -> None:

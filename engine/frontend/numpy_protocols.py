@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-import eagre as eg
 from eagre.devices.protocol.dtypes import WEAK_TYPES
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.frontend import numpy_functions
+from eagre.engine.ops import reductions
+from eagre.engine.ops.creation import asarray
 
 _REDUCTIONS: dict[tuple[Any, str], Callable[..., Tensor]] = {
-    (np.add, "reduce"): eg.sum,
-    (np.multiply, "reduce"): eg.prod,
-    (np.maximum, "reduce"): eg.max,
-    (np.minimum, "reduce"): eg.min,
-    (np.logical_and, "reduce"): eg.all,
-    (np.logical_or, "reduce"): eg.any,
-    (np.add, "accumulate"): eg.cumulative_sum,
-    (np.multiply, "accumulate"): eg.cumulative_prod,
+    (np.add, "reduce"): reductions.sum,
+    (np.multiply, "reduce"): reductions.prod,
+    (np.maximum, "reduce"): reductions.max,
+    (np.minimum, "reduce"): reductions.min,
+    (np.logical_and, "reduce"): reductions.all,
+    (np.logical_or, "reduce"): reductions.any,
+    (np.add, "accumulate"): reductions.cumulative_sum,
+    (np.multiply, "accumulate"): reductions.cumulative_prod,
 }
 _IN_PLACE = ".at", ".copyto", ".fill_diagonal", ".place", ".put", ".put_along_axis", ".putmask"
 
@@ -39,9 +40,9 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: d
         raise _lacking(name)
     else:
         if (dtype := options.pop("dtype", None)) is not None:
-            inputs = tuple(x if type(x) in WEAK_TYPES else eg.asarray(x, dtype=np.dtype(dtype)) for x in inputs)
+            inputs = tuple(x if type(x) in WEAK_TYPES else asarray(x, dtype=np.dtype(dtype)) for x in inputs)
         if method == "outer":
-            first, second = map(eg.asarray, inputs)
+            first, second = map(asarray, inputs)
             inputs = first[(..., *[None] * second.ndim)], second
         result = _call(name, function, inputs, options)
     return result if out is None else out._replace(result)

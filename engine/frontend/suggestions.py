@@ -46,6 +46,6 @@ def _runs_on_tensors(path: str) -> bool:
     function = vars(importlib.import_module(module)).get(name)  # `getattr` would warn of NumPy's former names
     if not callable(function):
         return False
-    from eagre.engine.frontend.numpy_functions import FUNCTIONS, UFUNCS  # it imports the public modules
+    from eagre.engine.frontend.numpy_functions import FUNCTIONS, UFUNCS  # here, to keep `import eagre` quick
 
     return function in FUNCTIONS or function in UFUNCS

@@ -14,7 +14,6 @@ from eagre.engine.runtime.context import DeviceRecord, context
 Device: TypeAlias = str | DeviceRecord | None
 ShapeLike: TypeAlias = int | Sequence[int | Tensor] | Tensor
 Axis: TypeAlias = int | Tensor
-Axes: TypeAlias = int | Sequence[int] | Tensor
 
 
 def integer(value: Any, name: str) -> int:

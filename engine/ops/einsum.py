@@ -6,9 +6,9 @@ from collections import Counter
 from eagre.devices.protocol.dtypes import promote
 from eagre.devices.protocol.specs import Shape, Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import broadcast
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
-from eagre.engine.ops.rules import broadcast
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

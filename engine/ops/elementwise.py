@@ -1,8 +1,8 @@
 """The elementwise functions that are one ufunc each. Inputs broadcast, and may be Python scalars."""
 
+from eagre.engine.base.ufuncs import OPS
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
-from eagre.engine.ops.ufuncs import OPS
 
 
 def abs(x: TensorLike, /) -> Tensor:

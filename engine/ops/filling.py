@@ -6,12 +6,12 @@ from typing import Any
 from eagre.devices.protocol.dtypes import WEAK_TYPES, DType, as_dtype
 from eagre.devices.protocol.specs import Shape, Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import check_broadcasts_to, check_sizes, require_rank
 from eagre.engine.core import host_data
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation, manipulation
 from eagre.engine.ops.arguments import Device, ShapeLike
-from eagre.engine.ops.rules import check_broadcasts_to, check_sizes, require_rank
 
 
 def _full(value: Spec, *, shape: Shape, dtype: DType | None) -> Spec:

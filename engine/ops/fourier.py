@@ -9,11 +9,11 @@ from eagre.devices.kernels.floats import complex_dtype
 from eagre.devices.protocol.dtypes import FLOAT, as_dtype, dtype_name, real_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import axes_in, axis_in, one_of
 from eagre.engine.core.dispatch import apply
-from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor import Axes, Tensor, TensorLike
 from eagre.engine.ops import arguments, creation, elementwise
-from eagre.engine.ops.arguments import Axes, Device
-from eagre.engine.ops.rules import axes_in, axis_in, one_of
+from eagre.engine.ops.arguments import Device
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"]
 Sizes: TypeAlias = Sequence[int] | None

@@ -10,10 +10,7 @@ from eagre.devices.kernels.indexing import OPERAND
 from eagre.devices.protocol.dtypes import int64, promote
 from eagre.devices.protocol.specs import Shape, Spec
 from eagre.engine.base.op import Op
-from eagre.engine.core.dispatch import apply
-from eagre.engine.core.tensor import Tensor, TensorLike
-from eagre.engine.ops import arguments, creation
-from eagre.engine.ops.rules import (
+from eagre.engine.base.rules import (
     agree,
     axis_in,
     broadcast,
@@ -23,6 +20,9 @@ from eagre.engine.ops.rules import (
     require_rank,
     resized,
 )
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.ops import arguments, creation
 
 
 def split_key(key: Any, shape: Shape | None) -> tuple[tuple[Any, ...], list[Any]]:

@@ -7,11 +7,11 @@ from eagre.devices.kernels.manipulation import split_sizes
 from eagre.devices.protocol.dtypes import promote
 from eagre.devices.protocol.specs import Shape, Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import axis_in, product, resized
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
-from eagre.engine.ops import arguments, creation
+from eagre.engine.ops import arguments
 from eagre.engine.ops.arguments import Axis
-from eagre.engine.ops.rules import axis_in, product, resized
 
 
 def _common_shape(shapes: Sequence[Shape], originals: Sequence[Spec]) -> Shape:
@@ -61,7 +61,7 @@ UNSTACK = Op("unstack", _unstack, count=lambda attrs: attrs["count"])
 
 def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis. Their number is needed now, so this waits if it is unknown."""
-    x = creation.asarray(x)
+    x = Tensor(x)
     axis = axis_in(arguments.integer(axis, "an axis"), x.ndim)
     count = x._length(axis)
     return tuple(apply(UNSTACK, x, axis=axis, count=count)) if count else ()
@@ -103,5 +103,5 @@ def diff(
     x: TensorLike, /, *, axis: int = -1, n: int = 1, prepend: TensorLike = None, append: TensorLike = None
 ) -> Tensor:
     """The differences of order `n` between neighbours along an axis, after joining `prepend` and `append` to `x`."""
-    pieces = [piece for piece in (prepend, creation.asarray(x), append) if piece is not None]
+    pieces = [piece for piece in (prepend, Tensor(x), append) if piece is not None]
     return apply(DIFF, *pieces, axis=arguments.integer(axis, "an axis"), n=arguments.integer(n, "n"))

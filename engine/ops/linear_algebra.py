@@ -7,11 +7,10 @@ from eagre.devices.kernels.floats import inexact_dtype
 from eagre.devices.protocol.dtypes import dtype_name, promote, real_dtype
 from eagre.devices.protocol.specs import Shape, Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import agree, axes_in, axis_in, broadcast, reduced, require_rank
 from eagre.engine.core.dispatch import apply
-from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor import Axes, Tensor, TensorLike
 from eagre.engine.ops import arguments, manipulation, reductions
-from eagre.engine.ops.arguments import Axes
-from eagre.engine.ops.rules import agree, axes_in, axis_in, broadcast, reduced, require_rank
 
 
 def _as_multiplied(x: Spec, transposed: bool) -> Shape:

@@ -7,12 +7,13 @@ import numpy as np
 
 from eagre.devices.protocol.dtypes import WEAK_TYPES, DType, int64
 from eagre.devices.protocol.specs import Shape, Spec
+from eagre.engine.base import rules
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import axes_in, product
 from eagre.engine.core.dispatch import apply
-from eagre.engine.core.tensor import Tensor, TensorLike
-from eagre.engine.ops import arguments, creation, rules
-from eagre.engine.ops.arguments import Axes, Axis, Device, ShapeLike
-from eagre.engine.ops.rules import axes_in, product
+from eagre.engine.core.tensor import Axes, Tensor, TensorLike
+from eagre.engine.ops import arguments, creation
+from eagre.engine.ops.arguments import Axis, Device, ShapeLike
 
 IDENTITY = Op("identity", rules.same, any_rank=True, copies=True)
 

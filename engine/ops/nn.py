@@ -6,11 +6,10 @@ from eagre.devices.kernels.floats import inexact_dtype
 from eagre.devices.protocol.dtypes import DType, as_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import axes_in, check_sizes, reduced, require_integers
 from eagre.engine.core.dispatch import apply
-from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor import Axes, Tensor, TensorLike
 from eagre.engine.ops import arguments, elementwise
-from eagre.engine.ops.arguments import Axes
-from eagre.engine.ops.rules import axes_in, check_sizes, reduced, require_integers
 
 
 def _activation(x: Spec, *, axis: Any = None) -> Spec:

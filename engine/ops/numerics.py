@@ -7,11 +7,11 @@ from typing import Any
 from eagre.devices.protocol.dtypes import DType, as_dtype, bool_, promote, real_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import broadcast, same
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, elementwise
 from eagre.engine.ops.arguments import Device
-from eagre.engine.ops.rules import broadcast, same
 
 
 def _where(condition: Spec, x1: Spec, x2: Spec, *, precision: int) -> Spec:

@@ -10,11 +10,11 @@ from typing import Any, SupportsIndex
 from eagre.devices.protocol.dtypes import FLOAT, INTEGER, DType, as_dtype, dtype_name
 from eagre.devices.protocol.specs import Shape, Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import check_broadcasts_to, check_sizes, require_rank
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, filling
 from eagre.engine.ops.arguments import Device, ShapeLike
-from eagre.engine.ops.rules import check_broadcasts_to, check_sizes, require_rank
 from eagre.engine.runtime.context import context
 from eagre.engine.runtime.scope import current_trace
 

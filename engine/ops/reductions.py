@@ -8,11 +8,11 @@ from eagre.devices.kernels.floats import inexact_dtype
 from eagre.devices.protocol.dtypes import DType, accumulator, bool_, int64, real_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import axes_in, axis_in, reduced, resized
 from eagre.engine.core.dispatch import apply
-from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor import Axes, Tensor, TensorLike
 from eagre.engine.ops import arguments, elementwise
-from eagre.engine.ops.arguments import Axes, Axis
-from eagre.engine.ops.rules import axes_in, axis_in, reduced, resized
+from eagre.engine.ops.arguments import Axis
 
 
 def _reduction(name: str, result: Callable[[DType], DType], *, needs_items: bool = False) -> Op:

@@ -6,11 +6,11 @@ from eagre.devices.kernels.floats import inexact_dtype
 from eagre.devices.protocol.dtypes import bool_, int64
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import check_sizes, one_of, require_integers
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, indexing
 from eagre.engine.ops.arguments import Axis
-from eagre.engine.ops.rules import check_sizes, one_of, require_integers
 
 
 class ListDiff(NamedTuple):

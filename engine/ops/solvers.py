@@ -10,11 +10,11 @@ from eagre.devices.kernels.floats import complex_dtype, working_dtype
 from eagre.devices.protocol.dtypes import int64, real_dtype
 from eagre.devices.protocol.specs import Shape, Spec
 from eagre.engine.base.op import Op
+from eagre.engine.base.rules import agree, broadcast, one_of, require_rank
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, manipulation
 from eagre.engine.ops.linear_algebra import vector_norm
-from eagre.engine.ops.rules import agree, broadcast, one_of, require_rank
 
 
 class Eigen(NamedTuple):

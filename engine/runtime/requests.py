@@ -9,8 +9,7 @@ from eagre.devices.protocol.errors import UnavailableError
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import Request
 from eagre.engine.base.promise import FOREVER, Deadline, wait_for
-from eagre.engine.client.in_flight import Call
-from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.runtime.runtime import Runtime
 
 _READS = ("fetch", "describe")
@@ -34,7 +33,7 @@ def request_all(
 def request_one(runtime: Runtime, queue: DeviceQueue, request: Request, deadline: Deadline = FOREVER) -> Any:
     """One device's answer, as quickly as can be."""
     sender = runtime.sender
-    call = sender.send_now(queue, request) or sender.run(lambda: sender.send(queue, request))
+    call = sender.send_inline(queue, request) or sender.run(lambda: sender.send(queue, request))
     answer = runtime.cluster.guarded(call.reply.get_small, min(_PROMPT_SECONDS, deadline.remaining()))
     if answer is not None:
         call.note_answer()

@@ -8,6 +8,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -22,15 +23,16 @@ from eagre.engine.base.options import Options
 from eagre.engine.base.promise import FOREVER, Deadline
 from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.host import Host
-from eagre.engine.client.in_flight import Call
-from eagre.engine.client.queues import DeviceQueue, Group
+from eagre.engine.client.queues import Call, DeviceQueue, Group
 from eagre.engine.client.recovery.supervisor import Supervisor
 from eagre.engine.client.scheduler_link import SchedulerLink
 from eagre.engine.client.sender import Sender
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Cluster
-    from eagre.engine.core.planning import Plan
+
+# Says which lines held the memory when a device ran out. `engine/bindings.py` sets it.
+describe_usage: Callable[[Sender, Failure], str]
 
 
 def open_cluster(address: str | None) -> "Cluster":
@@ -44,8 +46,8 @@ class Runtime:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.client = os.urandom(6).hex()
-        self.plans: dict[tuple[Any, ...], Plan] = {}
-        self.plans_by_op: WeakKeyDictionary[Any, dict[tuple[Any, ...], Plan]] = WeakKeyDictionary()
+        self.plans: dict[tuple[Any, ...], Any] = {}  # `core/planning.py` fills these two
+        self.plans_by_op: WeakKeyDictionary[Any, dict[tuple[Any, ...], Any]] = WeakKeyDictionary()
         self.kinds: dict[tuple[Any, ...], Any] = {}
         self.copies_from = 0  # kept copies with lower ids are made again, as they may have failed on the way
         self.generation = 0  # grows whenever placement may have changed
@@ -58,7 +60,7 @@ class Runtime:
         self.supervisor.chores.append(self.host.survey)
         self.sender.start(self.supervisor)
         failures.read_listeners[self.client] = self._note_read
-        failures.usage_describers[self.client] = self._describe_usage
+        failures.usage_describers[self.client] = partial(describe_usage, self.sender)  # noqa: F821
 
     def _connect(self) -> None:
         options = self.options
@@ -149,11 +151,6 @@ class Runtime:
     def _note_read(self, failure: Failure) -> None:
         self.distrust_copies()
         self.sender.post(lambda: self.scheduler.tell(events.FailureRead(failure.client, failure.id)))
-
-    def _describe_usage(self, failure: Failure) -> str:
-        from eagre.engine.tools.debugging.memory import describe_usage  # it imports this module
-
-        return describe_usage(self.sender, failure)
 
     def _note_change(self) -> None:
         self.distrust_copies()

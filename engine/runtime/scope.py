@@ -1,32 +1,40 @@
 """Scopes: what the `with` blocks around an op ask of it. Each thread and asyncio task has its own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from eagre.devices.protocol.names import PARALLEL, DeviceName, parse_request
+from eagre.engine.base.op import Op
+from eagre.engine.runtime.context import Context, DeviceRecord
+from eagre.engine.runtime.value import Value
 
-if TYPE_CHECKING:
-    from eagre.engine.base.op import Op
-    from eagre.engine.runtime.context import DeviceRecord
-    from eagre.engine.runtime.value import Value
-    from eagre.engine.transforms.functions.tracing import Trace
+
+class Tracer(Protocol):
+    """A function's trace, as variables, random draws and in-place updates see it."""
+
+    context: Context
+
+    def read(self, variable: Any) -> Value: ...
+    def assign(self, variable: Any, new: Any) -> None: ...
+    def note_update(self, handle: Any) -> None: ...
+    def draw(self, next_key: Callable[[], Sequence[Any]]) -> list[Any]: ...
 
 
 class Interpreter(Protocol):
     """Takes the ops of a scope in place of eager execution. Interpreters nest: a tape passes each op outward."""
 
     @property
-    def trace(self) -> "Trace | None":
+    def trace(self) -> Tracer | None:
         """The trace in which this interpreter's ops end up, if any."""
 
-    def differentiates(self, value: "Value") -> bool:
+    def differentiates(self, value: Value) -> bool:
         """Whether a gradient is being taken through an eager value."""
 
-    def apply(self, op: "Op", operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+    def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         """Operands are tensors that nobody else holds, or immediates. Tensor attributes are `Late`, and follow."""
 
 
@@ -59,7 +67,7 @@ def entered(device: DeviceName | None, synchronous: bool, interpreter: Interpret
 
 
 @contextmanager
-def device(name: "str | DeviceRecord") -> Iterator[None]:
+def device(name: str | DeviceRecord) -> Iterator[None]:
     """Places the ops inside on a device, such as `"CPU:1"`. Nested scopes merge field by field."""
     outer = current_scope.get()
     with entered(parse_request(name).within(outer.device or DeviceName()), outer.synchronous, outer.interpreter):
@@ -94,6 +102,6 @@ def executing_eagerly() -> bool:
     return current_trace() is None
 
 
-def current_trace() -> "Trace | None":
+def current_trace() -> Tracer | None:
     interpreter = current_scope.get().interpreter
     return None if interpreter is None else interpreter.trace

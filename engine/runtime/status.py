@@ -8,7 +8,7 @@ from eagre.devices.protocol.errors import DeadlineExceededError, UnavailableErro
 from eagre.devices.protocol.names import short_name
 from eagre.engine.base import html
 from eagre.engine.base.promise import Deadline, wait_for
-from eagre.engine.client.in_flight import Call
+from eagre.engine.client.queues import Call
 from eagre.engine.runtime.requests import control
 from eagre.engine.runtime.runtime import Runtime
 

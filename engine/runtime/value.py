@@ -1,17 +1,14 @@
 """Values: what tensors refer to. A value is immutable, and is freed when nothing refers to it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from eagre.devices.protocol.errors import FailedPreconditionError
 from eagre.devices.protocol.instructions import Record
 from eagre.devices.protocol.names import parse_name
 from eagre.devices.protocol.specs import Spec
-from eagre.engine.client.in_flight import Call
-from eagre.engine.client.queues import DeviceQueue
-
-if TYPE_CHECKING:
-    from eagre.engine.runtime.context import Context
-    from eagre.engine.runtime.runtime import Runtime
+from eagre.engine.client.queues import Call, DeviceQueue
+from eagre.engine.runtime.context import Context
+from eagre.engine.runtime.runtime import Runtime
 
 _MAX_KINDS = 65_536
 
@@ -42,11 +39,11 @@ class Kind:
     def backing_device(self) -> str:
         return str(parse_name(self.queue.device)._replace(type="CPU", number=0)) if self.on_host else self.queue.device
 
-    def with_spec(self, runtime: "Runtime", spec: Spec) -> "Kind":
+    def with_spec(self, runtime: Runtime, spec: Spec) -> "Kind":
         return kind_of(runtime, spec, *self.whereabouts)
 
 
-def kind_of(runtime: "Runtime", *traits: Any) -> Kind:
+def kind_of(runtime: Runtime, *traits: Any) -> Kind:
     if (kind := runtime.kinds.get(traits)) is None:
         if len(runtime.kinds) >= _MAX_KINDS:  # older kinds stay valid; they only share fewer plans
             runtime.kinds.clear()
@@ -72,8 +69,8 @@ class Value:
 
     id: int
     kind: Kind
-    context: "Context"
-    runtime: "Runtime"
+    context: Context
+    runtime: Runtime
     # These are set only once there is something to keep.
     copies: dict[DeviceQueue, "Value"]  # made for ops on other devices
     upload: Any  # the object reference by which its data came from the caller

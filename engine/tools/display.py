@@ -19,6 +19,7 @@ from eagre.engine.ops.indexing import GETITEM
 from eagre.engine.runtime.requests import control
 from eagre.engine.runtime.scope import entered
 from eagre.engine.runtime.value import Value
+from eagre.engine.transforms.parallel import ops
 
 _PATIENCE_SECONDS = 1.0
 _GLANCE_SECONDS = 0.02
@@ -103,8 +104,6 @@ def _await_start(value: Value) -> None:
 
 
 def _components(tensor: Tensor, deadline: Deadline) -> str:
-    from eagre.engine.transforms.parallel import ops  # it imports the ops, and they import this module
-
     group: Any = tensor.wait(deadline.remaining())._value.kind.queue
     parts = [ops.component(group, tensor, rank) for rank in range(min(len(group.members), _COMPONENTS))]
     lines = []

@@ -9,8 +9,7 @@ from eagre.devices.protocol.errors import OpError
 from eagre.devices.protocol.instructions import STEP, Step
 from eagre.devices.protocol.names import short_name
 from eagre.engine.base import html
-from eagre.engine.client.in_flight import Call
-from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.runtime.requests import control
 from eagre.engine.runtime.runtime import Runtime
 

@@ -10,11 +10,12 @@ from eagre.actors import worker_state
 from eagre.devices.protocol.dtypes import as_dtype
 from eagre.devices.protocol.errors import InvalidArgumentError
 from eagre.devices.protocol.specs import Spec
+from eagre.engine.base import ufuncs
 from eagre.engine.base.op import Op
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
 from eagre.engine.core.tensor import Tensor, TensorLike
-from eagre.engine.ops import arguments, creation, filling, manipulation, state, ufuncs
+from eagre.engine.ops import arguments, creation, filling, manipulation, state
 from eagre.engine.runtime.context import context
 from eagre.engine.runtime.scope import current_trace, init_scope, outside_parallel_scope
 from eagre.engine.runtime.value import Kind, Value

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from numpy import newaxis
 
 from eagre import collective, debug, errors, fft, linalg, nn, random, testing
+from eagre.actors.version import __version__ as __version__
 from eagre.devices.protocol import dtypes as _dtypes
 from eagre.devices.protocol.dtypes import bool_ as bool
 from eagre.devices.protocol.dtypes import (
@@ -26,6 +27,7 @@ from eagre.devices.protocol.dtypes import (
     variant,
 )
 from eagre.devices.protocol.variants import register_variant
+from eagre.engine import bindings as _bindings  # noqa: F401
 from eagre.engine.base.shapes import TensorShape, TensorSpec
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.frontend.control import async_clear_error, async_wait, cancel
@@ -195,7 +197,6 @@ from eagre.engine.transforms.gradients.transforms import grad, value_and_grad
 from eagre.engine.transforms.parallel.device import ParallelDevice
 from eagre.engine.transforms.variable import Variable
 
-__version__ = "0.1.0"
 __array_api_version__ = "2025.12"
 
 if _TYPE_CHECKING:

@@ -151,7 +151,7 @@ def test_a_node_without_this_eagre_says_so(cluster, context, tmp_path, fault):
         (tmp_path / "eagre.py").write_text("raise ModuleNotFoundError(\"No module named 'eagre'\")")
     else:
         shutil.copytree(pathlib.Path(eg.__file__).parent, tmp_path / "eagre")
-        with open(tmp_path / "eagre" / "__init__.py", "a") as file:
+        with open(tmp_path / "eagre" / "actors" / "version.py", "a") as file:
             file.write("__version__ = '0.0.0'\n")
     node = join_with(cluster, tmp_path, num_gpus=0)
     wanted = "eagre is not installed on its node" if fault == "absent" else "this node has eagre 0.0.0"

@@ -1,6 +1,7 @@
 """Threads, queues and a clock whose every turn is drawn from a seed."""
 
 import random
+import threading
 from collections import deque
 
 from greenlet import GreenletExit, getcurrent, greenlet
@@ -10,6 +11,8 @@ HANG_SECONDS = 100  # less than any wait of last resort in the engine
 
 class Clockwork:
     """Runs tasks one at a time, each until it waits. It stands in for the modules `time` and `threading`."""
+
+    Lock = staticmethod(threading.Lock)
 
     def __init__(self, seed):
         self.draw = random.Random(seed)

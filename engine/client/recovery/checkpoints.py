@@ -18,8 +18,7 @@ from eagre.devices.protocol.instructions import Request
 from eagre.devices.server.snapshots import Known, Snapshot, View
 from eagre.engine.base.promise import wait_for
 from eagre.engine.client.device_manager import DeviceManager
-from eagre.engine.client.in_flight import Call
-from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.client.sender import Sender
 
 MAX_PINNED_BYTES = 2 << 30

@@ -8,8 +8,7 @@ from eagre.devices.protocol.instructions import Request
 from eagre.devices.server.imports import Renewal
 from eagre.devices.server.replay import Past, Replay
 from eagre.engine.client.history import Segment
-from eagre.engine.client.in_flight import Call
-from eagre.engine.client.queues import Cancellation, DeviceQueue, sources_of
+from eagre.engine.client.queues import Call, Cancellation, DeviceQueue, sources_of
 from eagre.engine.client.sender import Sender
 
 _CALL_BYTES = 1 << 20  # so that the device starts before the last batch is on its way

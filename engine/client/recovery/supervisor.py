@@ -10,8 +10,7 @@ from eagre.actors.nodes import NO_START
 from eagre.devices.protocol.errors import UnavailableError
 from eagre.devices.protocol.failures import Failure
 from eagre.engine.client.device_manager import DeviceManager
-from eagre.engine.client.in_flight import Call, InFlight
-from eagre.engine.client.queues import DeviceQueue
+from eagre.engine.client.queues import Call, DeviceQueue, InFlight
 from eagre.engine.client.recovery.checkpoints import Checkpoints
 from eagre.engine.client.recovery.replaying import renew_imports, replay
 from eagre.engine.client.scheduler_link import SchedulerLink

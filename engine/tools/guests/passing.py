@@ -28,7 +28,7 @@ from eagre.engine.runtime.scope import entered
 from eagre.engine.runtime.value import Value, kind_of
 from eagre.engine.tools.guests.contexts import GuestContext, context_for, handle_of
 
-_value_slot: Any = vars(Tensor)["_value"]
+_value_slot: Any = Tensor._value
 
 
 def pack(tensor: Tensor) -> Any:

@@ -16,8 +16,7 @@ from eagre.devices.protocol.passed_tensors import ContextHandle
 from eagre.engine.base.options import Options
 from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.history import History, Segment
-from eagre.engine.client.in_flight import Call
-from eagre.engine.client.queues import DeviceQueue, Shipment
+from eagre.engine.client.queues import Call, DeviceQueue, Shipment
 from eagre.engine.client.recovery.supervisor import Supervisor
 from eagre.engine.client.scheduler_link import SchedulerLink
 from eagre.engine.client.sender import Sender

@@ -17,11 +17,10 @@ from eagre.engine.core.tensor import Tensor
 from eagre.engine.runtime.context import Context
 from eagre.engine.runtime.scope import current_scope
 from eagre.engine.runtime.value import Kind
-from eagre.engine.transforms.functions import listing
+from eagre.engine.transforms.functions import effects, listing
 from eagre.engine.transforms.functions.graph import Dataflow, Node, Ref, issue, replay
 from eagre.engine.transforms.functions.lowering import PlacedGraph, ProgramSegment
 from eagre.engine.transforms.functions.tracing import host_kind
-from eagre.engine.transforms.parallel import effects
 
 _MAX_PLACEMENTS = 16
 

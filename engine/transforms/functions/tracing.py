@@ -5,7 +5,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from eagre.devices.protocol.dtypes import uint64
 from eagre.devices.protocol.failures import Site
@@ -21,9 +21,7 @@ from eagre.engine.runtime.scope import Scope, current_scope, current_trace, ente
 from eagre.engine.runtime.value import Kind, Value
 from eagre.engine.transforms.functions.graph import BesideOperand, Dataflow, Node, Ref, nested_scope
 from eagre.engine.transforms.functions.plans import Plans
-
-if TYPE_CHECKING:
-    from eagre.engine.transforms.variable import Variable
+from eagre.engine.transforms.variable import Variable
 
 MAX_DEPTH = 32  # each level takes Python's stack, here and on the device
 
@@ -80,7 +78,7 @@ class Trace:
         self.assigned: dict[int, tuple[Variable, Value]] = {}
         self._rebound: list[tuple[weakref.ref[Tensor], Value]] = []  # handles on outside values, updated in place
         self._outer = current_scope.get()
-        self._depth: int = 1 if (around := current_trace()) is None else around._depth + 1
+        self._depth: int = around._depth + 1 if isinstance(around := current_trace(), Trace) else 1
         if self._depth > MAX_DEPTH:
             raise RecursionError(
                 f"traced functions, branches and loops nest at most {MAX_DEPTH} deep, and {name} is deeper. Both "
@@ -134,19 +132,19 @@ class Trace:
         self.parameters.append(self._input(like))
         return Tensor._around(self.parameters[-1])
 
-    def read(self, variable: "Variable") -> Value:
+    def read(self, variable: Variable) -> Value:
         if id(variable) in self.assigned:
             return self.assigned[id(variable)][1]
         return self.first_value(variable)
 
-    def first_value(self, variable: "Variable") -> Traced:
+    def first_value(self, variable: Variable) -> Traced:
         """The variable's value when the call starts."""
         if id(variable) not in self.slots:
             self._check_context(variable._owner)
             self.slots[id(variable)] = Slot((self._input(variable._home),), lambda: [variable.read_value()])
         return self.slots[id(variable)].values[0]
 
-    def assign(self, variable: "Variable", new: Tensor) -> None:
+    def assign(self, variable: Variable, new: Tensor) -> None:
         self.ref(new._value)
         self.assigned[id(variable)] = variable, new._value
 
@@ -205,7 +203,7 @@ class Trace:
     def _scope_around(self) -> DeviceName | None:
         """The device scopes around this trace, and around those that it is inside."""
         outer = self._outer.interpreter.trace if self._outer.interpreter else None
-        return nested_scope(self._outer.device, outer._scope_around() if outer else None)
+        return nested_scope(self._outer.device, outer._scope_around() if isinstance(outer, Trace) else None)
 
     def _input(self, like: Kind | Spec) -> Traced:
         kind = like if isinstance(like, Kind) else host_kind(self.context, like)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from eagre.devices.protocol.specs import Shape
+from eagre.engine.base.rules import agree
 from eagre.engine.ops import creation
-from eagre.engine.ops.rules import agree
 from eagre.engine.transforms.gradients.registry import Cotangents, OpCall
 from eagre.engine.transforms.gradients.shapes import known_shape, or_zeros
 

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-import eagre as eg
+from eagre.engine.base.ufuncs import OPS
 from eagre.engine.core.tensor import Tensor
-from eagre.engine.ops import numerics
-from eagre.engine.ops.ufuncs import OPS
+from eagre.engine.ops import elementwise, numerics
+from eagre.engine.ops.creation import asarray
+from eagre.engine.ops.nn import sigmoid
 from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, Partial, constant, define, rule
 from eagre.engine.transforms.gradients.shapes import conj, is_complex
 
@@ -25,56 +26,56 @@ def _ufunc(name: str, *partials: Partial) -> None:
 
 def nonzero_or_one(x: Tensor) -> Tensor:
     """A divisor for a quotient that should be zero where it would be 0 / 0."""
-    return eg.where(x == 0, 1, x)
+    return numerics.where(x == 0, 1, x)
 
 
 def _as_dtype_of(x: Any, y: Tensor) -> Tensor:
-    return eg.asarray(x, dtype=y.dtype)
+    return asarray(x, dtype=y.dtype)
 
 
 def _pow_base(g: Tensor, y: Tensor, a: Tensor, b: Any) -> Tensor | None:
     if isinstance(b, Tensor):
         b = _as_dtype_of(b, y)
-        return g * b * eg.where((a == 0) & (b == 0), 1, a) ** (b - 1)
+        return g * b * numerics.where((a == 0) & (b == 0), 1, a) ** (b - 1)
     if b in (0, 1):
         return g if b else None
     return g * (b * (a if b == 2 else a ** (b - 1)))
 
 
 def _sign(g: Tensor, y: Tensor, x: Tensor) -> Tensor | None:
-    return 1j * eg.imag(g * y) * eg.conj(y) / nonzero_or_one(abs(x)) if is_complex(x) else None
+    return 1j * numerics.imag(g * y) * elementwise.conj(y) / nonzero_or_one(abs(x)) if is_complex(x) else None
 
 
 def _over_squared_radius(top: Any, a: Any, b: Any) -> Tensor:
-    radius = eg.hypot(a, b)
+    radius = elementwise.hypot(a, b)
     return top / radius / radius
 
 
 _ufunc("positive", lambda g, y, x: g)
 _ufunc("negative", lambda g, y, x: -g)
 _ufunc("conj", lambda g, y, x: conj(g))
-_ufunc("abs", lambda g, y, x: g * conj(eg.sign(x)))
+_ufunc("abs", lambda g, y, x: g * conj(elementwise.sign(x)))
 _ufunc("sign", _sign)
 _ufunc("square", lambda g, y, x: g * (2 * x))
 _ufunc("sqrt", lambda g, y, x: g / (2 * y))
 _ufunc("reciprocal", lambda g, y, x: -g * y * y)
 _ufunc("exp", lambda g, y, x: g * y)
-_ufunc("expm1", lambda g, y, x: g * eg.exp(x))
+_ufunc("expm1", lambda g, y, x: g * elementwise.exp(x))
 _ufunc("log", lambda g, y, x: g / x)
 _ufunc("log2", lambda g, y, x: g / (x * math.log(2)))
 _ufunc("log10", lambda g, y, x: g / (x * math.log(10)))
 _ufunc("log1p", lambda g, y, x: g / (1 + x))
-_ufunc("sin", lambda g, y, x: g * eg.cos(x))
-_ufunc("cos", lambda g, y, x: -g * eg.sin(x))
+_ufunc("sin", lambda g, y, x: g * elementwise.cos(x))
+_ufunc("cos", lambda g, y, x: -g * elementwise.sin(x))
 _ufunc("tan", lambda g, y, x: g * (1 + y * y))
-_ufunc("sinh", lambda g, y, x: g * eg.cosh(x))
-_ufunc("cosh", lambda g, y, x: g * eg.sinh(x))
+_ufunc("sinh", lambda g, y, x: g * elementwise.cosh(x))
+_ufunc("cosh", lambda g, y, x: g * elementwise.sinh(x))
 _ufunc("tanh", lambda g, y, x: g * (1 - y * y))
-_ufunc("asin", lambda g, y, x: g / eg.sqrt((1 - x) * (1 + x)))
-_ufunc("acos", lambda g, y, x: -g / eg.sqrt((1 - x) * (1 + x)))
+_ufunc("asin", lambda g, y, x: g / elementwise.sqrt((1 - x) * (1 + x)))
+_ufunc("acos", lambda g, y, x: -g / elementwise.sqrt((1 - x) * (1 + x)))
 _ufunc("atan", lambda g, y, x: g / (1 + x * x))
-_ufunc("asinh", lambda g, y, x: g / eg.cosh(y))
-_ufunc("acosh", lambda g, y, x: g / eg.sinh(y))
+_ufunc("asinh", lambda g, y, x: g / elementwise.cosh(y))
+_ufunc("acosh", lambda g, y, x: g / elementwise.sinh(y))
 _ufunc("atanh", lambda g, y, x: g / ((1 - x) * (1 + x)))
 
 _ufunc("add", lambda g, y, a, b: g, lambda g, y, a, b: g)
@@ -82,23 +83,23 @@ _ufunc("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g)
 _ufunc("multiply", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 _ufunc("divide", lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
 _ufunc("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b))
-_ufunc("pow", _pow_base, lambda g, y, a, b: g * y * eg.log(nonzero_or_one(_as_dtype_of(a, y))))
+_ufunc("pow", _pow_base, lambda g, y, a, b: g * y * elementwise.log(nonzero_or_one(_as_dtype_of(a, y))))
 _ufunc("hypot", lambda g, y, a, b: g * (a / nonzero_or_one(y)), lambda g, y, a, b: g * (b / nonzero_or_one(y)))
-_ufunc("logaddexp", lambda g, y, a, b: g * eg.nn.sigmoid(a - b), lambda g, y, a, b: g * eg.nn.sigmoid(b - a))
-_ufunc("copysign", lambda g, y, a, b: g * eg.sign(a) * eg.sign(y))
+_ufunc("logaddexp", lambda g, y, a, b: g * sigmoid(a - b), lambda g, y, a, b: g * sigmoid(b - a))
+_ufunc("copysign", lambda g, y, a, b: g * elementwise.sign(a) * elementwise.sign(y))
 _ufunc("nextafter", lambda g, y, a, b: g)
 _ufunc(
     "atan2", lambda g, y, a, b: g * _over_squared_radius(b, a, b), lambda g, y, a, b: -g * _over_squared_radius(a, a, b)
 )
 # A tie goes to the second operand, which makes the slope of `relu` zero at zero.
-_ufunc("maximum", lambda g, y, a, b: eg.where(a > b, g, 0), lambda g, y, a, b: eg.where(a > b, 0, g))
-_ufunc("minimum", lambda g, y, a, b: eg.where(a < b, g, 0), lambda g, y, a, b: eg.where(a < b, 0, g))
+_ufunc("maximum", lambda g, y, a, b: numerics.where(a > b, g, 0), lambda g, y, a, b: numerics.where(a > b, 0, g))
+_ufunc("minimum", lambda g, y, a, b: numerics.where(a < b, g, 0), lambda g, y, a, b: numerics.where(a < b, 0, g))
 
 define(
     numerics.WHERE,
     None,
-    lambda g, y, condition, a, b, **attrs: eg.where(condition, g, 0),
-    lambda g, y, condition, a, b, **attrs: eg.where(condition, 0, g),
+    lambda g, y, condition, a, b, **attrs: numerics.where(condition, g, 0),
+    lambda g, y, condition, a, b, **attrs: numerics.where(condition, 0, g),
 )
 define(numerics.IMAG, lambda g, y, x: -1j * g if is_complex(x) else None)
 for _op in (numerics.REAL, numerics.ASTYPE, numerics.CHECK_NUMERICS):  # the walk does the casting
@@ -111,8 +112,8 @@ def _clip(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     (g,), (x, *bounds) = cotangents, call.inputs
     results: list[Tensor | None] = []
     for side, bound, needed in reversed(list(zip(call.attrs["sides"], bounds, call.needed[1:], strict=True))):
-        raised = eg.maximum(x, bounds[0]) if side == "max" and len(bounds) == 2 else x
+        raised = elementwise.maximum(x, bounds[0]) if side == "max" and len(bounds) == 2 else x
         clipped = raised > bound if side == "max" else x < bound
-        results.append(eg.where(clipped, g, 0) if needed else None)
-        g = eg.where(clipped, 0, g)
+        results.append(numerics.where(clipped, g, 0) if needed else None)
+        g = numerics.where(clipped, 0, g)
     return [g, *reversed(results)]

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-import eagre as eg
+from eagre.engine.base.rules import axes_in
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import fourier as ops
-from eagre.engine.ops.rules import axes_in
 from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, define, rule
 from eagre.engine.transforms.gradients.shapes import along, known_shape, padded
 
@@ -41,14 +40,14 @@ def _complex(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
 def _rfftn(g: Tensor, y: Tensor, x: Tensor, *, s: Any, axes: Any, norm: ops.Norm) -> Tensor:
     axes = _axes(x, s, axes)
     lengths = [_length(x, axis) if n == -1 else n for axis, n in zip(axes, s or [-1] * len(axes), strict=True)]
-    return _resized(eg.fft.fftn(g, s=lengths, axes=axes, norm=norm), x, axes)
+    return _resized(ops.fftn(g, s=lengths, axes=axes, norm=norm), x, axes)
 
 
 def _irfftn(g: Tensor, y: Tensor, x: Tensor, *, s: Any, axes: Any, norm: ops.Norm) -> Tensor:
     axes = _axes(x, s, axes)
     n = _length(y, axes[-1])
     uses = np.where(2 * np.arange(n // 2 + 1) % n, 2, 1).astype(g.dtype)  # most frequencies stand for their mirror too
-    half = along(eg.fft.ifftn(g, axes=axes, norm=norm), axes[-1], slice(len(uses)))
+    half = along(ops.ifftn(g, axes=axes, norm=norm), axes[-1], slice(len(uses)))
     return _resized(half * uses.reshape(-1, *[1] * (x.ndim - 1 - axes[-1])), x, axes)
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import eagre as eg
 from eagre.devices.kernels.indexing import OPERAND
+from eagre.devices.protocol.dtypes import int64
 from eagre.engine.base.op import Op
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import indexing, linear_algebra, manipulation, random, sets
+from eagre.engine.ops.filling import zeros, zeros_like
 from eagre.engine.ops.indexing import GETITEM, SETITEM
+from eagre.engine.ops.numerics import astype, where
 from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, Partial, constant, define, rule, unsupported
 from eagre.engine.transforms.gradients.shapes import count, indices_below, shape_of
 
@@ -19,12 +21,12 @@ unsupported(sets.SPARSE_SPLIT, "Select the values with a mask instead")
 
 def positions(x: Tensor) -> Tensor:
     """Where each element is in the flattened tensor."""
-    return eg.reshape(indices_below(count(x)), shape_of(x))
+    return manipulation.reshape(indices_below(count(x)), shape_of(x))
 
 
 def returned(g: Tensor, origins: Tensor, x: Tensor) -> Tensor:
     """For each element of `x`, the sum of `g` wherever `origins` holds its position."""
-    return eg.reshape(eg.scatter_add(eg.zeros((count(x),), dtype=g.dtype), origins, g), shape_of(x))
+    return manipulation.reshape(indexing.scatter_add(zeros((count(x),), dtype=g.dtype), origins, g), shape_of(x))
 
 
 def picking(op: Op) -> Partial:
@@ -42,9 +44,9 @@ def _may_repeat(index: Sequence[Any]) -> bool:
 
 def _getitem(g: Tensor, y: Tensor, x: Tensor, *index: Any, pattern: tuple[Any, ...]) -> Tensor | None:
     if not _may_repeat(index):
-        return apply(SETITEM, eg.zeros_like(x), g, *index, pattern=pattern)
+        return apply(SETITEM, zeros_like(x), g, *index, pattern=pattern)
     if pattern == (OPERAND,):
-        return eg.scatter_add(eg.zeros_like(x), index[0], g)
+        return indexing.scatter_add(zeros_like(x), index[0], g)
     return picking(GETITEM)(g, y, x, *index, pattern=pattern)
 
 
@@ -52,8 +54,8 @@ def _assigned(g: Tensor, y: Tensor, x: Tensor, value: Tensor, *index: Any, patte
     written = apply(GETITEM, g, *index, pattern=pattern)
     if _may_repeat(index):  # of several writes to one place, only one remains
         writes = positions(written)
-        remaining = apply(SETITEM, eg.zeros_like(g, dtype=eg.int64), writes, *index, pattern=pattern)
-        written = eg.where(apply(GETITEM, remaining, *index, pattern=pattern) == writes, written, 0)
+        remaining = apply(SETITEM, zeros_like(g, dtype=int64), writes, *index, pattern=pattern)
+        written = where(apply(GETITEM, remaining, *index, pattern=pattern) == writes, written, 0)
     return written[(None,) * (value.ndim - written.ndim)] if value.ndim > written.ndim else written
 
 
@@ -62,16 +64,18 @@ def _take(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int | None)
         return returned(g, indices, x)
     axis %= x.ndim
     if axis == 0:
-        return eg.scatter_add(eg.zeros_like(x), indices, g)
-    rows = eg.moveaxis(g, tuple(range(axis, axis + indices.ndim)), tuple(range(indices.ndim)))
-    return eg.moveaxis(eg.scatter_add(eg.zeros_like(eg.moveaxis(x, axis, 0)), indices, rows), 0, axis)
+        return indexing.scatter_add(zeros_like(x), indices, g)
+    rows = manipulation.moveaxis(g, tuple(range(axis, axis + indices.ndim)), tuple(range(indices.ndim)))
+    return manipulation.moveaxis(
+        indexing.scatter_add(zeros_like(manipulation.moveaxis(x, axis, 0)), indices, rows), 0, axis
+    )
 
 
 define(GETITEM, _getitem)
 define(SETITEM, lambda g, y, x, value, *index, pattern: apply(SETITEM, g, 0, *index, pattern=pattern), _assigned)
 define(indexing.TAKE, _take)
 define(indexing.SCATTER_ADD, lambda g, y, *inputs: g, None, lambda g, y, x, indices, updates: g[indices])
-define(sets.BINCOUNT, None, lambda g, y, x, weights, minlength: g[eg.astype(x, eg.int64)])
+define(sets.BINCOUNT, None, lambda g, y, x, weights, minlength: g[astype(x, int64)])
 
 
 @rule(sets.LISTDIFF)
@@ -82,5 +86,5 @@ def _listdiff(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
 @rule(sets.UNIQUE)
 def _unique(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     """Equal elements share the cotangent equally."""
-    found = eg.unique_all(call.inputs[0])
+    found = sets.unique_all(call.inputs[0])
     return [(cotangents[0] / found.counts)[found.inverse_indices]]

@@ -7,11 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import eagre as eg
+from eagre.engine.base.rules import axes_in
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import linear_algebra as ops
-from eagre.engine.ops.einsum import EINSUM
-from eagre.engine.ops.rules import axes_in
+from eagre.engine.ops.einsum import EINSUM, einsum
+from eagre.engine.ops.elementwise import sign
+from eagre.engine.ops.filling import zeros_like
+from eagre.engine.ops.manipulation import expand_dims, moveaxis
+from eagre.engine.ops.numerics import where
 from eagre.engine.transforms.gradients.elementwise import nonzero_or_one
 from eagre.engine.transforms.gradients.reductions import extremum
 from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, define, rule
@@ -28,13 +31,13 @@ def _matmul(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
         a, g = a[None], g[..., None, :]
     for_a = for_b = None
     if call.needed[0]:
-        for_a = eg.matmul(b, g, flip_b, True) if flip_a else eg.matmul(g, b, False, not flip_b)
+        for_a = ops.matmul(b, g, flip_b, True) if flip_a else ops.matmul(g, b, False, not flip_b)
     if call.needed[1]:
         if b.ndim == 2 < a.ndim and not flip_a:  # shared weights: one product, not one for each of the batch
             rows = range(a.ndim - 1)
-            for_b = eg.tensordot(*((g, a) if flip_b else (a, g)), axes=(rows, rows))
+            for_b = ops.tensordot(*((g, a) if flip_b else (a, g)), axes=(rows, rows))
         else:
-            for_b = eg.matmul(g, a, True, flip_a) if flip_b else eg.matmul(a, g, not flip_a, False)
+            for_b = ops.matmul(g, a, True, flip_a) if flip_b else ops.matmul(a, g, not flip_a, False)
         for_b = for_b[..., 0] if column else for_b
     return [for_a, for_b]
 
@@ -47,9 +50,9 @@ def _tensordot(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     in_output = range(len(free[0])), range(len(free[0]), g.ndim)
 
     def cotangent(own: int, other: int) -> Tensor:
-        product = eg.tensordot(g, call.inputs[other], axes=(in_output[other], free[other]))
+        product = ops.tensordot(g, call.inputs[other], axes=(in_output[other], free[other]))
         partners = [axis for _, axis in sorted(zip(summed[other], summed[own], strict=True))]
-        return eg.moveaxis(product, tuple(range(product.ndim)), (*free[own], *partners))
+        return moveaxis(product, tuple(range(product.ndim)), (*free[own], *partners))
 
     return [cotangent(own, 1 - own) if needed else None for own, needed in enumerate(call.needed)]
 
@@ -58,16 +61,16 @@ def _tensordot(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
 def _vector_product(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     """Each operand counts the axis among its own, so they broadcast only once it is last."""
     (g,), axis = cotangents, call.attrs["axis"]
-    a, b = (eg.moveaxis(x, axis, -1) for x in call.inputs)
+    a, b = (moveaxis(x, axis, -1) for x in call.inputs)
     partials: Sequence[Callable[[], Tensor]]
     if call.op is ops.VECDOT:
         g = g[..., None]
         partials = lambda: conj(g * b), lambda: g * conj(a)
     else:
-        g = eg.moveaxis(g, axis, -1)
-        partials = lambda: eg.linalg.cross(b, g), lambda: eg.linalg.cross(g, a)
+        g = moveaxis(g, axis, -1)
+        partials = lambda: ops.cross(b, g), lambda: ops.cross(g, a)
     return [
-        eg.moveaxis(summed_to(partial(), x), -1, axis) if needed else None
+        moveaxis(summed_to(partial(), x), -1, axis) if needed else None
         for partial, x, needed in zip(partials, (a, b), call.needed, strict=True)
     ]
 
@@ -97,13 +100,13 @@ def _einsum(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
         others = ",".join([output, *terms[:own], *terms[own + 1 :]])
         kept = [axis for axis, letter in enumerate(term) if letter in others and term.index(letter) == axis]
         subscripts = f"{others}->{''.join(term[axis] for axis in kept)}"
-        g = eg.einsum(subscripts, *cotangents, *call.inputs[:own], *call.inputs[own + 1 :])
+        g = einsum(subscripts, *cotangents, *call.inputs[:own], *call.inputs[own + 1 :])
         if len(kept) < x.ndim:
-            g = eg.expand_dims(g, [axis for axis in range(x.ndim) if axis not in kept])
+            g = expand_dims(g, [axis for axis in range(x.ndim) if axis not in kept])
         for i, j in itertools.combinations(range(x.ndim), 2):
             if term[i] == term[j]:  # only a diagonal was read
-                g = eg.where(_coordinate(x, i) == _coordinate(x, j), g, 0)
-        return g if known_shape(g) == known_shape(x) and x._spec.complete else g + eg.zeros_like(x)
+                g = where(_coordinate(x, i) == _coordinate(x, j), g, 0)
+        return g if known_shape(g) == known_shape(x) and x._spec.complete else g + zeros_like(x)
 
     return [cotangent(own) if needed else None for own, needed in enumerate(call.needed)]
 
@@ -112,10 +115,10 @@ def _vector_norm(g: Tensor, y: Tensor, x: Tensor, *, ord: float, axis: Any, keep
     if ord == 0:
         return None
     if math.isinf(ord):
-        return extremum(g, y, abs(x), axis=axis, keepdims=keepdims) * conj(eg.sign(x))
+        return extremum(g, y, abs(x), axis=axis, keepdims=keepdims) * conj(sign(x))
     g = unreduced(g, axis, keepdims)
     if ord == 1:
-        return g * conj(eg.sign(x))
+        return g * conj(sign(x))
     scaled = conj(x) / nonzero_or_one(unreduced(y, axis, keepdims))
     return g * (scaled if ord == 2 else scaled * nonzero_or_one(abs(scaled)) ** (ord - 2))
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import eagre as eg
 from eagre.engine.base.op import Op
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
 from eagre.engine.core.tensor import Tensor
-from eagre.engine.ops import nn, random
+from eagre.engine.ops import nn, random, reductions
+from eagre.engine.ops.elementwise import exp
+from eagre.engine.ops.numerics import clip
 from eagre.engine.transforms.gradients.registry import constant, define
 from eagre.engine.transforms.gradients.shapes import unreduced
 
@@ -17,16 +18,16 @@ constant(nn.ONE_HOT, random.INTEGERS)
 
 
 def _gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    x = eg.clip(x, -40, 40)  # the slope is already 0 or 1 there, and infinity would make it NaN
-    return g * (0.5 + 0.5 * eg.erf(x * math.sqrt(0.5)) + x * eg.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+    x = clip(x, -40, 40)  # the slope is already 0 or 1 there, and infinity would make it NaN
+    return g * (0.5 + 0.5 * nn.erf(x * math.sqrt(0.5)) + x * exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
 
 
 define(nn.GELU, _gelu)
-define(nn.ERF, lambda g, y, x: g * (eg.exp(-x * x) * (2 / math.sqrt(math.pi))))
+define(nn.ERF, lambda g, y, x: g * (exp(-x * x) * (2 / math.sqrt(math.pi))))
 define(nn.SIGMOID, lambda g, y, x: g * (y * (1 - y)))
-define(nn.SOFTMAX, lambda g, y, x, axis: y * (g - eg.sum(g * y, axis=axis, keepdims=True)))
-define(nn.LOG_SOFTMAX, lambda g, y, x, axis: g - eg.exp(y) * eg.sum(g, axis=axis, keepdims=True))
-define(nn.LOGSUMEXP, lambda g, y, x, axis, keepdims: unreduced(g, axis, keepdims) * eg.nn.softmax(x, axis))
+define(nn.SOFTMAX, lambda g, y, x, axis: y * (g - reductions.sum(g * y, axis=axis, keepdims=True)))
+define(nn.LOG_SOFTMAX, lambda g, y, x, axis: g - exp(y) * reductions.sum(g, axis=axis, keepdims=True))
+define(nn.LOGSUMEXP, lambda g, y, x, axis, keepdims: unreduced(g, axis, keepdims) * nn.softmax(x, axis))
 
 
 def _standard(op: Op, y: Tensor, key: Sequence[Any], attrs: dict[str, Any]) -> Tensor:

@@ -2,9 +2,13 @@
 
 from typing import Any
 
-import eagre as eg  # still loading; its functions are looked up when a rule runs
+from eagre.devices.protocol.dtypes import int32
 from eagre.engine.client.queues import Group
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.ops import manipulation
+from eagre.engine.ops.filling import zeros_like
+from eagre.engine.ops.numerics import astype, where
+from eagre.engine.ops.reductions import cumulative_sum
 from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, rule
 from eagre.engine.transforms.gradients.shapes import known_shape
 from eagre.engine.transforms.parallel import collectives, ops
@@ -31,7 +35,7 @@ def _unpack(call: OpCall, cotangents: Any) -> Cotangents:
     (x,), (g,), own = call.inputs, cotangents, call.attrs["rank"]
     if type(_group(g)) is Group:  # the component was replicated again
         g = ops.component(_group(g), collectives.all_reduce(g), 0)
-    group, zeros = _group(x), eg.zeros_like(x, device=x.device)
+    group, zeros = _group(x), zeros_like(x, device=x.device)
     parts = [g if rank == own else ops.component(group, zeros, rank) for rank in range(len(group.members))]
     return [ops.pack(group, parts)]
 
@@ -49,15 +53,15 @@ def _all_reduce(call: OpCall, cotangents: Cotangents) -> Cotangents:
 
 def _share(x: Tensor, extreme: Tensor) -> Tensor:
     """Components that tie share the gradient equally."""
-    chosen = eg.astype(x == extreme, x.dtype)
+    chosen = astype(x == extreme, x.dtype)
     return chosen / collectives.all_reduce(chosen)
 
 
 def _product_of_others(x: Tensor, product: Tensor) -> Tensor:
     """A division would fail at a zero, so zeros are counted apart."""
-    is_zero = eg.astype(x == 0, eg.int32)
-    nonzero = eg.where(x == 0, 1, x)
-    return eg.where(collectives.all_reduce(is_zero) > is_zero, 0, collectives.all_reduce(nonzero, "prod") / nonzero)
+    is_zero = astype(x == 0, int32)
+    nonzero = where(x == 0, 1, x)
+    return where(collectives.all_reduce(is_zero) > is_zero, 0, collectives.all_reduce(nonzero, "prod") / nonzero)
 
 
 @rule(ops.ALL_GATHER)
@@ -66,8 +70,8 @@ def _all_gather(call: OpCall, cotangents: Cotangents) -> Cotangents:
     if not shape or shape[0] is not None:
         own = collectives.reduce_scatter(g)
         return [own if shape else own[0]]
-    length = eg.shape(call.inputs[0])[0]
-    end = eg.cumulative_sum(collectives.all_gather(length))[ops.replica_id(_group(g))]
+    length = manipulation.shape(call.inputs[0])[0]
+    end = cumulative_sum(collectives.all_gather(length))[ops.replica_id(_group(g))]
     return [collectives.all_reduce(g)[end - length : end]]
 
 
@@ -79,7 +83,7 @@ def _reduce_scatter(call: OpCall, cotangents: Cotangents) -> Cotangents:
 @rule(ops.BROADCAST)
 def _broadcast(call: OpCall, cotangents: Cotangents) -> Cotangents:
     g = _on_group(call, cotangents)
-    return [eg.where(ops.replica_id(_group(g)) == call.attrs["root"], collectives.all_reduce(g), 0)]
+    return [where(ops.replica_id(_group(g)) == call.attrs["root"], collectives.all_reduce(g), 0)]
 
 
 @rule(ops.PERMUTE)

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-import eagre as eg
+from eagre.engine.base.rules import axes_in
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import reductions as ops
-from eagre.engine.ops.rules import axes_in
+from eagre.engine.ops.indexing import take_along_axis
+from eagre.engine.ops.manipulation import broadcast_to, flip, moveaxis, reshape
 from eagre.engine.transforms.gradients.registry import constant, define
 from eagre.engine.transforms.gradients.shapes import along, conj, length, padded, shape_of, unreduced
 
@@ -24,7 +25,7 @@ def _reciprocal(number: Any) -> Any:
 
 
 def _sum(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool, **attrs: Any) -> Tensor:
-    return eg.broadcast_to(unreduced(g, axis, keepdims), shape_of(x))
+    return broadcast_to(unreduced(g, axis, keepdims), shape_of(x))
 
 
 def _mean(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
@@ -33,40 +34,40 @@ def _mean(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool) -> Tens
 
 def _var(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool, correction: float) -> Tensor:
     scale = unreduced(g, axis, keepdims) * (2 * _reciprocal(_terms(x, axis) - correction))
-    return scale * conj(x - eg.mean(x, axis=axis, keepdims=True))
+    return scale * conj(x - ops.mean(x, axis=axis, keepdims=True))
 
 
 def extremum(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
     """Ties share the cotangent equally."""
     chosen = x == unreduced(y, axis, keepdims)
-    return unreduced(g, axis, keepdims) / eg.sum(chosen, axis=axis, dtype=g.dtype, keepdims=True) * chosen
+    return unreduced(g, axis, keepdims) / ops.sum(chosen, axis=axis, dtype=g.dtype, keepdims=True) * chosen
 
 
 def _products_before(x: Tensor) -> Tensor:
-    return eg.cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
+    return ops.cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
 
 
 def _prod(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool, **attrs: Any) -> Tensor:
     """The product of the other elements is taken from both sides, since dividing `y` would fail at a zero."""
     axes = axes_in(axis, x.ndim)
     last = tuple(range(-len(axes), 0))
-    moved = eg.moveaxis(x, axes, last)
-    rows = eg.reshape(moved, [*(length(moved, at) for at in range(x.ndim - len(axes))), _terms(x, axis)])
+    moved = moveaxis(x, axes, last)
+    rows = reshape(moved, [*(length(moved, at) for at in range(x.ndim - len(axes))), _terms(x, axis)])
     others = _products_before(rows) * _products_before(rows[..., ::-1])[..., ::-1]
-    return unreduced(g, axis, keepdims) * eg.moveaxis(eg.reshape(others, shape_of(moved)), last, axes)
+    return unreduced(g, axis, keepdims) * moveaxis(reshape(others, shape_of(moved)), last, axes)
 
 
 def _cumulative_sum(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, include_initial: bool, **attrs: Any) -> Tensor:
     axis = axis or 0
     backwards = along(g, axis, slice(None, 0 if include_initial else None, -1))
-    return eg.flip(eg.cumulative_sum(backwards, axis=axis), axis=axis)
+    return flip(ops.cumulative_sum(backwards, axis=axis), axis=axis)
 
 
 def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, include_initial: bool, **attrs: Any) -> Tensor:
     """Solves `total[i] = g[i] + x[i + 1] * total[i + 1]` by doubling, which divides by nothing."""
     axis = axis or 0
-    rows = eg.moveaxis(x if x.ndim else x[None], axis, -1)
-    total = eg.moveaxis(g, axis, -1)[..., int(include_initial) :]
+    rows = moveaxis(x if x.ndim else x[None], axis, -1)
+    total = moveaxis(g, axis, -1)[..., int(include_initial) :]
 
     def ahead(items: Tensor, distance: int) -> Tensor:
         return padded(items, -1, 0, distance)[..., distance:]
@@ -74,11 +75,11 @@ def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, include_init
     factors, reach = ahead(rows, 1), 1
     while reach < rows._length(-1):
         total, factors, reach = total + factors * ahead(total, reach), factors * ahead(factors, reach), 2 * reach
-    return eg.moveaxis(_products_before(rows) * total, -1, axis)
+    return moveaxis(_products_before(rows) * total, -1, axis)
 
 
 def _sort(g: Tensor, y: Tensor, x: Tensor, *, axis: int, **order: bool) -> Tensor:
-    return eg.take_along_axis(g, eg.argsort(eg.argsort(x, axis=axis, **order), axis=axis), axis=axis)
+    return take_along_axis(g, ops.argsort(ops.argsort(x, axis=axis, **order), axis=axis), axis=axis)
 
 
 define(ops.SUM, _sum)

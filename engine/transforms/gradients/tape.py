@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from eagre.devices.protocol.dtypes import INEXACT, dtype_name
 from eagre.devices.protocol.names import DeviceName
 from eagre.devices.protocol.specs import Spec
+from eagre.engine.base import ufuncs
 from eagre.engine.base.op import Op
 from eagre.engine.client.queues import Group
 from eagre.engine.core import dispatch
 from eagre.engine.core.planning import Beside, Late
 from eagre.engine.core.tensor import Tensor
-from eagre.engine.ops import manipulation, numerics, state, ufuncs
+from eagre.engine.ops import manipulation, numerics, state
 from eagre.engine.runtime.context import current_context
 from eagre.engine.runtime.scope import Interpreter, current_scope, entered, scope_of
 from eagre.engine.runtime.value import Value

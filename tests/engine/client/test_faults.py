@@ -11,7 +11,7 @@ import pytest
 from helpers import PATIENCE, Gate, assert_same, device_health, eventually, is_running, memory_meter
 
 import eagre as eg
-from eagre.engine.client import in_flight
+from eagre.engine.client import queues
 from eagre.errors import FailedPreconditionError, ResourceExhaustedError
 
 pytestmark = pytest.mark.usefixtures("ctx")
@@ -157,7 +157,7 @@ def test_an_op_is_sent_and_a_value_freed_without_a_read(ctx):
 
 
 def test_a_caller_waits_while_too_much_is_in_flight_and_then_goes_on():
-    total, issued = 2 * in_flight.MAX_ENTRIES, [0]
+    total, issued = 2 * queues.MAX_ENTRIES, [0]
 
     def issue(x):
         for issued[0] in range(1, total + 1):
@@ -170,7 +170,7 @@ def test_a_caller_waits_while_too_much_is_in_flight_and_then_goes_on():
             assert eventually(lambda: issued[0] > 1000)
             with pytest.raises(TimeoutError):
                 future.result(1.5)
-            assert issued[0] < in_flight.MAX_ENTRIES
+            assert issued[0] < queues.MAX_ENTRIES
         assert_same(future.result(PATIENCE), [total])
 
 

@@ -14,6 +14,7 @@ import eagre as eg
 from eagre.devices.kernels import KERNELS
 from eagre.devices.protocol.specs import Spec
 from eagre.engine import ops
+from eagre.engine.base import ufuncs
 from eagre.engine.base.op import Op
 
 
@@ -137,7 +138,7 @@ def defined_ops():
     modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")]
     values = [value for module in modules for value in vars(module).values()]
     values += [item for value in values if type(value) is dict for item in value.values()]
-    return {value for value in values if isinstance(value, Op)}
+    return {value for value in values if isinstance(value, Op)} | set(ufuncs.OPS.values())
 
 
 def test_every_op_has_a_kernel_a_rule_and_a_row():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import eagre as eg
+from eagre.engine.base import ufuncs
 from eagre.engine.base.op import Op
-from eagre.engine.ops import ufuncs
 from eagre.engine.transforms.gradients import registry, tape
 
 pytestmark = pytest.mark.usefixtures("ctx")

@@ -5,7 +5,7 @@ from functools import partial
 from eagre.devices.kernels.elementwise import UFUNCS, ufunc_result
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
-from eagre.engine.ops.rules import broadcast
+from eagre.engine.base.rules import broadcast
 
 
 def _rule(name: str, *inputs: Spec, precision: int) -> Spec:

@@ -1,0 +1,27 @@
+"""What `Tensor` calls in the layers above it.
+
+They import `Tensor`, so it cannot import them. `engine/bindings.py` sets these names while eagre is imported.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+apply: Callable[..., Any]
+apply_operator: Callable[..., Any]
+
+creation: ModuleType
+display: ModuleType
+elementwise: ModuleType
+indexing: ModuleType
+linear_algebra: ModuleType
+lost_updates: ModuleType
+manipulation: ModuleType
+numerics: ModuleType
+reductions: ModuleType
+state: ModuleType
+
+# These import their module on first use, to keep `import eagre` quick.
+load_explain: Callable[[], ModuleType]
+load_numpy_protocols: Callable[[], ModuleType]
+load_passing: Callable[[], ModuleType]
