@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from numpy import newaxis
 
-from eagre import collective, debug, errors, fft, linalg, nn, random, testing
+from eagre import _pickles, collective, debug, errors, fft, linalg, nn, random, testing
 from eagre.actors.version import __version__ as __version__
 from eagre.devices.protocol import dtypes as _dtypes
 from eagre.devices.protocol.dtypes import bool_ as bool
@@ -206,6 +206,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "bfloat16":  # its package is slow to import
             return _dtypes.bfloat16()
+        if name in _pickles.LAZY:
+            return _pickles.find(name[1:])
         raise _missing(__name__, name)
 
 
@@ -432,3 +434,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_pickles.install(__name__)

@@ -131,6 +131,9 @@ class Explanation:
         return [_number(row), op, _runs(row), result, short_name(row.device), line, placed]
 
 
+Explanation.__module__, Explanation.__qualname__ = "eagre", "_Explanation"  # its name in pickles; see `eagre._pickles`
+
+
 def _headings(site: Site, previous: Site | None) -> Iterator[str]:
     """The user's line and the library's, each only where it changes."""
     if previous is None or site[:3] != previous[:3] or (previous.library and not site.library):

@@ -33,6 +33,9 @@ class Row(NamedTuple):
     ran_on: tuple[str, ...] = ()  # its device or, of a parallel one, the components that matter
 
 
+Row.__module__, Row.__qualname__ = "eagre", "_Row"  # its name in pickles; see `eagre._pickles`
+
+
 @dataclass(eq=False)
 class _Tally:
     bit: int  # a set of tallies is the sum of their bits
