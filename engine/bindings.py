@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from types import ModuleType
 
-from eagre.engine.core import dispatch, hooks
+from eagre.engine.core import hooks
 from eagre.engine.frontend import lost_updates
 from eagre.engine.ops import creation, elementwise, indexing, linear_algebra, manipulation, numerics, reductions, state
 from eagre.engine.runtime import runtime
@@ -33,7 +33,6 @@ def _passing() -> ModuleType:
     return passing
 
 
-hooks.apply, hooks.apply_operator = dispatch.apply, dispatch.apply_operator
 hooks.creation, hooks.elementwise, hooks.indexing = creation, elementwise, indexing
 hooks.linear_algebra, hooks.manipulation, hooks.numerics = linear_algebra, manipulation, numerics
 hooks.reductions, hooks.state, hooks.display, hooks.lost_updates = reductions, state, display, lost_updates

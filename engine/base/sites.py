@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
+from functools import cache
+from types import CodeType, FrameType
 from typing import Any
 
 from eagre.devices.protocol.failures import Site
@@ -15,8 +16,10 @@ _ENGINE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = (os.path.dirname(linecache.__file__) + os.sep, "<frozen ")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
-user_files: set[str] = set()  # files known to be neither eagre's nor a library's; dispatch tests this before it walks
-_library_files: set[str] = set()
+_MAX_USER_CODE = 4096
+
+# Code that is known to be neither eagre's nor a library's, by id. Dispatch looks here before it walks the stack.
+user_code: dict[int, CodeType] = {}
 
 shown_name: Callable[[str], str] = str  # of a file; in a notebook, cells go by their numbers
 
@@ -46,19 +49,24 @@ def issuing_frame(frame: FrameType) -> Any:
         if frame.f_back is None:
             return frame
         frame = frame.f_back
+    if id(frame.f_code) in user_code:
+        return frame
     user: FrameType | None = frame
     while user is not None:
-        filename = user.f_code.co_filename
-        if filename in user_files or (filename not in _library_files and _is_users(filename)):
-            return frame if user is frame else _ThroughLibrary(user, frame)
+        if _is_users((code := user.f_code).co_filename):
+            if user is not frame:
+                return _ThroughLibrary(user, frame)
+            if len(user_code) >= _MAX_USER_CODE:
+                user_code.clear()
+            user_code[id(code)] = code
+            return frame
         user = user.f_back
     return frame  # the whole program is installed
 
 
+@cache
 def _is_users(filename: str) -> bool:
-    installed = filename.startswith((_ENGINE, *_STANDARD_LIBRARY)) or _PACKAGE_FOLDERS & set(filename.split(os.sep))
-    (_library_files if installed else user_files).add(filename)
-    return not installed
+    return not (filename.startswith((_ENGINE, *_STANDARD_LIBRARY)) or _PACKAGE_FOLDERS & set(filename.split(os.sep)))
 
 
 def site_of(frame: FrameType | _ThroughLibrary) -> Site:

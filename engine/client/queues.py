@@ -171,14 +171,14 @@ class DeviceQueue:
         self.catch_up()
         return any(type(entry) is not int for entry in self.entries)
 
-    def add(self, entry: Entry) -> None:
+    def append(self, entry: Entry) -> None:
         self.catch_up()
         self.entries.append(entry)
 
     def receive(self, record: Record, shipment: Shipment) -> None:
         """Adds an op whose value is shipped."""
         self.imports[record[OUTPUT]] = shipment
-        self.add(record)
+        self.append(record)
 
     def catch_up(self) -> None:
         """Takes what its groups have been given, which keeps all its entries in program order."""
@@ -241,7 +241,7 @@ class Group(DeviceQueue):
         """Never, as it sends no batch of its own."""
         return False
 
-    def add(self, entry: Entry) -> None:
+    def append(self, entry: Entry) -> None:
         if not self.entries:
             for member in self._members:
                 member.catch_up()  # with the other groups that it is in

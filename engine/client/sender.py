@@ -8,6 +8,7 @@ import itertools
 import operator
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -75,6 +76,7 @@ class Sender:
         self.queues: list[DeviceQueue] = []
         self.history = History()
         self.closed: str | None = None
+        self.fallbacks: Counter[tuple[str, str]] = Counter()  # how often a fast path gave up, by path and reason
         self._bell: SimpleQueue[object] = SimpleQueue()
         self._idle = False
         self._sending = threading.Lock()  # held by the sender thread while it works, or by a reader that sends inline
@@ -129,17 +131,23 @@ class Sender:
         that step is never reached, the sender thread takes it and sends the batch again: no device runs one twice.
         """
         self._was_read = True
-        if not self.cluster.sends_at_once or self._sending.locked():
-            return None
+        if not self.cluster.sends_at_once:
+            return self._not_inline("this client is a Ray task or actor")
+        if self._sending.locked():
+            return self._not_inline("another thread was sending")
         with self._sending:
             log = self.log[: _MAX_INLINE_ENTRIES + 1]
-            if self._inline or len(log) > _MAX_INLINE_ENTRIES or self.closed or not queue.is_up_to_date():
-                return None
+            if self._inline or self.closed:
+                return self._not_inline("the last one was interrupted, or the context is closed")
+            if len(log) > _MAX_INLINE_ENTRIES:
+                return self._not_inline("too many ops were pending")
+            if not queue.is_up_to_date():
+                return self._not_inline("the device needed a start, a kernel or a transfer first")
             entries, freed = queue.entries.copy(), []
             for entry in log:
                 record = entry if type(entry) is tuple else getattr(entry, "record", None)
                 if record is None or record[QUEUE] != queue.index:
-                    return None
+                    return self._not_inline("work for another device or for the sender thread was pending")
                 if entry is not record:
                     freed.append(entry := record[OUTPUT])
                 entries.append(entry)
@@ -147,6 +155,9 @@ class Sender:
             payload = Batch(self.client, queue.sent + 1, entries, request).encode()
             self._inline = _InlineBatch(queue, len(log), freed, payload, bool(entries))
             return self._finish_inline()
+
+    def _not_inline(self, reason: str) -> Any:
+        self.fallbacks["inline send", reason] += 1
 
     def _finish_inline(self) -> Call | None:
         """Sends the batch that `send_inline` noted. The sender thread calls this before anything else."""
@@ -284,18 +295,18 @@ class Sender:
         entries = self.log[:count]
         del self.log[:count]
         # A queue is listed before any op names it.
-        appends = [queue.add if queue.is_grouped else queue.entries.append for queue in self.queues]
-        release = self.live.pop
+        batches: list[Any] = [queue if queue.is_grouped else queue.entries for queue in self.queues]
+        live = self.live
         for entry in entries:
-            if type(entry) is tuple:
-                appends[entry[QUEUE]](entry)
-            elif type(entry) is Lease:
+            if (kind := type(entry)) is tuple:
+                batches[entry[QUEUE]].append(entry)
+            elif kind is Lease:
                 try:
                     record = entry.record
-                    release(record[OUTPUT])
+                    del live[id := record[OUTPUT]]
                 except (AttributeError, KeyError):  # Ctrl-C struck before its op was committed
                     continue
-                appends[record[QUEUE]](record[OUTPUT])
+                batches[record[QUEUE]].append(id)
             else:
                 entry()
         # Frees alone wait for the timer: sent at once, they would double the calls of a loop that reads.

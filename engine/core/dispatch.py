@@ -1,110 +1,109 @@
 """The one point through which every op passes."""
 
+from collections.abc import Callable, Sequence
 from sys import _getframe
 from types import FrameType
 from typing import Any
 
 from eagre.devices.protocol.dtypes import WEAK_TYPES
-from eagre.devices.protocol.instructions import OUTPUT, Record
+from eagre.devices.protocol.instructions import Record
 from eagre.engine.base.op import Op
-from eagre.engine.base.sites import issuing_frame, user_files
-from eagre.engine.client.sender import Lease
+from eagre.engine.base.sites import issuing_frame, user_code
 from eagre.engine.core import eager, host_data
-from eagre.engine.core.planning import Late, plan_for
-from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.planning import Late, NoOperand, plan_for
 from eagre.engine.runtime.context import context, current_context
 from eagre.engine.runtime.scope import current_scope
-from eagre.engine.runtime.value import Kind, Value
+from eagre.engine.runtime.value import Kind, Value, new_value
+
+Tensor: Any = None  # `core/tensor.py` imports this module, and then puts its class here
 
 _new = object.__new__
 _get_scope = current_scope.get
+_ABSENT: Any = NoOperand()
 
 
-def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
-    """Issues an op and returns its output tensor, or a list of them. The attribute `device` pins it.
+def dispatcher(operator: Op | None = None) -> Callable[..., Any]:
+    """Makes `apply` or, given an op, its operator's method: one that called `apply` would be 5 percent slower."""
+    depth = 2 if operator is None else 1  # how many frames up the user's line is, at least
 
-    This is the path of every op that has run before from the same line: one look-up and one append.
-    """
-    frame = _getframe(1)
-    frame = frame.f_back or frame
-    scope = _get_scope()
-    if scope.interpreter is not None:
-        return _apply_in_full(op, operands, attrs, frame)
-    if frame.f_code.co_filename not in user_files:
-        frame = issuing_frame(frame)
-    key = [op, scope, id(frame.f_code), frame.f_lasti]
-    record = [0, b"", 0]
-    held = []  # so that no other thread frees an input before the record is in the log
+    def apply(op: Any, first: Any = _ABSENT, second: Any = _ABSENT, /, *others: Any, **attrs: Any) -> Any:
+        """Issues an op and returns its output tensor, or a list of them. The attribute `device` pins it.
+
+        An op that has run before from the same line takes one look-up and one append. The first two operands have
+        parameters of their own, because a loop over them would make `x + y` a quarter slower.
+        """
+        if operator is not None:
+            op, first, second = operator, op, first
+        try:
+            frame = _getframe(depth)
+        except ValueError:  # no Python code called the op's function
+            frame = _getframe(depth - 1)
+        if (scope := _get_scope()).interpreter is not None:
+            return _apply_in_full(op, first, second, others, attrs, frame)
+        if (code := id(frame.f_code)) not in user_code:
+            code = id((frame := issuing_frame(frame)).f_code)
+        # Locals hold the inputs' values, so that no other thread frees one before the record is in the log.
+        if isinstance(first, Tensor):
+            source = _held = first._value
+            kind1, operand1 = source.kind, source.id
+        else:
+            kind1, operand1 = type(first), first
+        if isinstance(second, Tensor):
+            source = second._value
+            kind2, operand2 = source.kind, source.id
+        else:
+            kind2, operand2 = type(second), second
+        key: tuple[Any, ...] = op, scope, code, frame.f_lasti, kind1, kind2
+        if others:
+            _held_too, kinds, operands = _split(others)
+            key += kinds
+        if attrs:
+            key += tuple(attrs.items())
+        try:
+            runtime = source.runtime
+            plan = runtime.plans[key]
+        except (KeyError, TypeError, UnboundLocalError):  # a new plan, a traced value or attribute, or no tensor
+            plan = None
+        if plan is None or plan.kind is None:
+            return _apply_in_full(op, first, second, others, attrs, frame)
+        sender = runtime.sender
+        if len(sender.log) > sender.attention:
+            sender.attend()
+        record: Record = plan.queue_index, plan.code, next(sender.ids), operand1, operand2
+        if others:
+            record += operands
+        elif second is _ABSENT:
+            record = record[:-1]
+        tensor = _new(Tensor)
+        tensor._value = new_value(source.context, runtime, plan.kind, record)
+        sender.log.append(record)  # before this the op does not exist, and after it nothing can undo it
+        return tensor
+
+    return apply
+
+
+apply = dispatcher()
+
+
+def _split(operands: Sequence[Any]) -> tuple[list[Any], tuple[Kind | type, ...], tuple[Any, ...]]:
+    """The values of further operands, and what stands for the operands in a plan's key and in a record."""
+    kinds: list[Kind | type] = []
+    held, ids = [], []
     for operand in operands:
         if isinstance(operand, Tensor):
-            source = operand._value
-            held.append(source)
-            key.append(source.kind)
-            record.append(source.id)
+            held.append(value := operand._value)
+            kinds.append(value.kind)
+            ids.append(value.id)
         else:
-            key.append(type(operand))
-            record.append(operand)
-    if attrs:
-        key += attrs.items()
-    try:
-        runtime = source.runtime
-        plan = runtime.plans[tuple(key)]
-    except (KeyError, TypeError, UnboundLocalError):  # a new plan, a traced value or attribute, or no tensor
-        plan = None
-    if plan is None or plan.kind is None:
-        return _apply_in_full(op, operands, attrs, frame)
-    sender = runtime.sender
-    if len(sender.log) > sender.attention:
-        sender.attend()
-    record[0], record[1], record[2] = plan.queue_index, plan.code, next(sender.ids)
-    return _commit(tuple(record), plan.kind, source)
+            kinds.append(type(operand))
+            ids.append(operand)
+    return held, tuple(kinds), tuple(ids)
 
 
-def apply_operator(op: Op, left: Tensor, right: Any) -> Tensor:
-    """`apply` for `left + right` and its like, the commonest of ops, without the cost of being general."""
+def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str, Any], frame: FrameType) -> Any:
+    """Converts the operands, and hands the op to an interpreter or plans it."""
     scope = _get_scope()
-    if scope.interpreter is not None:
-        return apply(op, left, right)
-    try:
-        frame, source = _getframe(2), left._value
-        if (code := frame.f_code).co_filename not in user_files:
-            code = (frame := issuing_frame(frame)).f_code
-        kind: Kind | type
-        if type(right) is Tensor:
-            held = right._value
-            kind, operand = held.kind, held.id
-        else:
-            kind, operand = type(right), right
-        plan = source.runtime.plans.get((op, scope, id(code), frame.f_lasti, source.kind, kind))
-    except (TypeError, ValueError):  # a traced value, or no caller
-        plan = None
-    if plan is None or plan.kind is None:
-        return apply(op, left, right)
-    sender = source.runtime.sender
-    if len(sender.log) > sender.attention:
-        sender.attend()
-    return _commit((plan.queue_index, plan.code, next(sender.ids), source.id, operand), plan.kind, source)
-
-
-def _commit(record: Record, kind: Kind, sibling: Value) -> Tensor:
-    """Puts an op into the log of `sibling`'s context, and returns its output."""
-    value = Value()
-    value.id = output = record[OUTPUT]
-    value.kind = kind
-    value.context = sibling.context
-    value.runtime = runtime = sibling.runtime
-    sender = runtime.sender
-    lease = Lease(value, sender.note_drop)
-    lease.record = record
-    sender.live[output] = lease
-    sender.log.append(record)  # before this the op does not exist, and after it nothing can undo it
-    tensor = _new(Tensor)
-    tensor._value = value
-    return tensor
-
-
-def _apply_in_full(op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], frame: FrameType) -> Any:
-    scope = _get_scope()
+    operands = () if first is _ABSENT else (first,) if second is _ABSENT else (first, second, *others)
     if attrs and (late := [name for name, value in attrs.items() if isinstance(value, Tensor)]):
         operands += tuple(attrs[name] for name in late)
         attrs = attrs | dict.fromkeys(late, Late())

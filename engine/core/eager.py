@@ -11,11 +11,10 @@ from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, STEP,
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
 from eagre.engine.client.queues import DeviceQueue, Shipment
-from eagre.engine.client.sender import Lease
 from eagre.engine.core.planning import Plan, warn_of_moves
 from eagre.engine.core.reading import resolve_specs
 from eagre.engine.runtime.context import Context, placement_logger
-from eagre.engine.runtime.value import Kind, Value, kind_of
+from eagre.engine.runtime.value import Kind, Value, kind_of, new_value
 
 _PENDING_BYTES = 64  # a constant counts as one more log entry for each 64 bytes, to bound a batch's size
 _PENDING_ROUTE = 64  # and a move as this many, as it costs Ray calls
@@ -63,15 +62,9 @@ def _prepare(
 ) -> tuple[list[Value], Record]:
     """An op's output values and its record, which is not yet in the log."""
     runtime = context._runtime
-    sender = runtime.sender
     values = []
-    for id, kind in zip(tuple(itertools.islice(sender.ids, len(kinds))), kinds, strict=True):
-        value = Value()
-        value.id, value.kind, value.context, value.runtime = id, kind, context, runtime
-        lease = Lease(value, sender.note_drop)
-        lease.record = (kind.queue.index, code, id, *operands)
-        sender.live[id] = lease
-        values.append(value)
+    for id, kind in zip(tuple(itertools.islice(runtime.sender.ids, len(kinds))), kinds, strict=True):
+        values.append(new_value(context, runtime, kind, (kind.queue.index, code, id, *operands)))
     return values, values[0].record
 
 
@@ -145,7 +138,7 @@ def route(
                 )
         for member, (origin, id), code in zip(members, sources, codes, strict=True):
             if origin is member:
-                member.add((member.index, code, record[OUTPUT], id))
+                member.append((member.index, code, record[OUTPUT], id))
             else:
                 member.receive((member.index, code, record[OUTPUT], id), shipments[origin, id])
 

@@ -5,10 +5,6 @@ They import `Tensor`, so it cannot import them. `engine/bindings.py` sets these 
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
-
-apply: Callable[..., Any]
-apply_operator: Callable[..., Any]
 
 creation: ModuleType
 display: ModuleType

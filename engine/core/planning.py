@@ -34,6 +34,10 @@ class Late(NamedTuple):
     """Stands for an attribute that is a tensor, which follows the other operands."""
 
 
+class NoOperand:
+    """In a plan's key, the kind of a first or second operand that the op does not have."""
+
+
 class Beside(NamedTuple):
     """As `device`, places an op where a value of this kind is, no more deliberately than that value."""
 
@@ -58,7 +62,8 @@ def plan_for(
     runtime: Runtime, op: Op, operands: Sequence[Kind | type], attrs: dict[str, Any], scope: Scope, frame: FrameType
 ) -> Plan:
     """The plan of an eager op, kept under the key by which dispatch finds it."""
-    key: tuple[Any, ...] = (op, scope, id(frame.f_code), frame.f_lasti, *operands, *attrs.items())
+    padding = (NoOperand,) * (2 - len(operands))
+    key: tuple[Any, ...] = (op, scope, id(frame.f_code), frame.f_lasti, *operands, *padding, *attrs.items())
     if (site := replayed_site.get()) is not None:
         key += (site,)
     plans, capacity = runtime.plans, _MAX_PLANS
@@ -66,6 +71,7 @@ def plan_for(
         plans, capacity, key = runtime.plans_by_op.setdefault(op, {}), _MAX_PLANS_OF_AN_OP, key[1:]
     if (plan := look_up(plans, op, key)) is None:
         if len(plans) >= capacity:
+            runtime.sender.fallbacks["plan cache", "it was full, and was emptied"] += 1
             plans.clear()
         plan = make_plan(runtime, op, operands, attrs, scope, site or site_of(frame))
         plan.code, plan.issuer = plan.step.encode(), frame.f_code

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import update_wrapper
 from types import ModuleType
 from typing import Any, Self, TypeAlias
 
@@ -13,7 +14,8 @@ import numpy as np
 from eagre.devices.protocol.dtypes import WEAK_TYPES
 from eagre.engine.base import ufuncs
 from eagre.engine.base.op import Op
-from eagre.engine.core import hooks, pitfalls
+from eagre.engine.core import dispatch, hooks, pitfalls
+from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor_base import TensorBase
 from eagre.engine.runtime.context import DeviceRecord
 from eagre.engine.runtime.scope import current_trace
@@ -29,17 +31,15 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     """An elementwise op's operator, its reflection and its in-place form."""
     op = ufuncs.OPS[name]
 
-    def forward(self: Tensor, other: TensorLike, /) -> Tensor:
-        return hooks.apply_operator(op, self, other)
-
     def reflected(self: Tensor, other: TensorLike, /) -> Tensor:
-        return hooks.apply(op, other, self)
+        return apply(op, other, self)
 
     def in_place(self: Tensor, other: TensorLike, /) -> Tensor:
         if self._is_view and pitfalls.is_stored_back(sys._getframe(1)):
             self._is_view = False
         return self._update(op, other)
 
+    forward = update_wrapper(dispatch.dispatcher(op), reflected, assigned=())  # for its signature
     return forward, reflected, in_place
 
 
@@ -70,7 +70,7 @@ class Tensor(TensorBase):
 
     def _update(self, op: Op, *operands: Any, **attrs: Any) -> Self:
         """Rebinds this handle to the result of an op on it."""
-        return self._replace(hooks.apply(op, self, *operands, **attrs), operands)
+        return self._replace(apply(op, self, *operands, **attrs), operands)
 
     def _replace(self, new: Tensor, sources: Sequence[Any] = ()) -> Self:
         """Rebinds this handle to a value, which must keep its spec. Wider `sources` of the value draw a warning."""
@@ -114,7 +114,7 @@ class Tensor(TensorBase):
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __rpow__, __ipow__ = _operators("pow")[1:]
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
@@ -129,23 +129,26 @@ class Tensor(TensorBase):
 
     def __eq__(self, other: object, /) -> Tensor:  # type: ignore[override]
         comparable = isinstance(other, _COMPARABLE) or hasattr(other, "__array__")
-        return hooks.apply(ufuncs.OPS["equal"], self, other) if comparable else NotImplemented
+        return apply(ufuncs.OPS["equal"], self, other) if comparable else NotImplemented
 
     def __ne__(self, other: object, /) -> Tensor:  # type: ignore[override]
         comparable = isinstance(other, _COMPARABLE) or hasattr(other, "__array__")
-        return hooks.apply(ufuncs.OPS["not_equal"], self, other) if comparable else NotImplemented
+        return apply(ufuncs.OPS["not_equal"], self, other) if comparable else NotImplemented
+
+    def __pow__(self, other: TensorLike, /) -> Tensor:  # written out, so that `pow(x, y, modulus)` is refused
+        return apply(ufuncs.OPS["pow"], self, other)
 
     def __neg__(self) -> Tensor:
-        return hooks.apply(ufuncs.OPS["negative"], self)
+        return apply(ufuncs.OPS["negative"], self)
 
     def __pos__(self) -> Tensor:
-        return hooks.apply(ufuncs.OPS["positive"], self)
+        return apply(ufuncs.OPS["positive"], self)
 
     def __abs__(self) -> Tensor:
-        return hooks.apply(ufuncs.OPS["abs"], self)
+        return apply(ufuncs.OPS["abs"], self)
 
     def __invert__(self) -> Tensor:
-        return hooks.apply(ufuncs.OPS["bitwise_invert"], self)
+        return apply(ufuncs.OPS["bitwise_invert"], self)
 
     def __matmul__(self, other: TensorLike, /) -> Tensor:
         return hooks.linear_algebra.matmul(self, other)
@@ -158,7 +161,7 @@ class Tensor(TensorBase):
 
     def __getitem__(self, key: Any, /) -> Tensor:
         pattern, operands = hooks.indexing.split_key(key, self._spec.shape)
-        return hooks.apply(hooks.indexing.GETITEM, self, *operands, pattern=pattern)._as_view()
+        return apply(hooks.indexing.GETITEM, self, *operands, pattern=pattern)._as_view()
 
     def __setitem__(self, key: Any, value: TensorLike, /) -> None:
         if sys.getrefcount(self) <= pitfalls.TEMPORARY_REFERENCES and pitfalls.warn_if_temporary(
@@ -174,7 +177,7 @@ class Tensor(TensorBase):
     @property
     def T(self) -> Tensor:
         """The tensor with its axes reversed."""
-        return hooks.apply(hooks.manipulation.PERMUTE_DIMS, self, axes=None)._as_view()
+        return apply(hooks.manipulation.PERMUTE_DIMS, self, axes=None)._as_view()
 
     # The methods of NumPy's arrays, with NumPy's arguments. Each leaves the tensor as it is.
 
@@ -385,6 +388,7 @@ class Tensor(TensorBase):
 
 
 Tensor.__module__ = "eagre"
+dispatch.Tensor = Tensor
 Axes: TypeAlias = int | Sequence[int] | Tensor
 
 

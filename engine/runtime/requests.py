@@ -35,9 +35,11 @@ def request_one(runtime: Runtime, queue: DeviceQueue, request: Request, deadline
     sender = runtime.sender
     call = sender.send_inline(queue, request) or sender.run(lambda: sender.send(queue, request))
     answer = runtime.cluster.guarded(call.reply.get_small, min(_PROMPT_SECONDS, deadline.remaining()))
-    if answer is not None:
-        call.note_answer()
-    return raise_failure(answer if answer is not None else _answer(runtime, call, request, deadline))
+    if answer is None:
+        sender.fallbacks["quick read", "the answer was late, large or empty"] += 1
+        return raise_failure(_answer(runtime, call, request, deadline))
+    call.note_answer()
+    return raise_failure(answer)
 
 
 def raise_failure(answer: Any) -> Any:

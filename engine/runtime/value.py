@@ -3,10 +3,11 @@
 from typing import Any
 
 from eagre.devices.protocol.errors import FailedPreconditionError
-from eagre.devices.protocol.instructions import Record
+from eagre.devices.protocol.instructions import OUTPUT, Record
 from eagre.devices.protocol.names import parse_name
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.client.queues import Call, DeviceQueue
+from eagre.engine.client.sender import Lease
 from eagre.engine.runtime.context import Context
 from eagre.engine.runtime.runtime import Runtime
 
@@ -86,3 +87,16 @@ class Value:
         if lease is None:
             raise FailedPreconditionError(str(sender.closed))
         return lease.record
+
+
+def new_value(context: Context, runtime: Runtime, kind: Kind, record: Record) -> Value:
+    """The output that a record names. Once it is dropped, its free joins the log."""
+    value = Value()
+    value.kind = kind
+    value.context = context
+    value.runtime = runtime
+    sender = runtime.sender
+    value.id = id = record[OUTPUT]
+    sender.live[id] = lease = Lease(value, sender.note_drop)
+    lease.record = record
+    return value

@@ -12,6 +12,7 @@ from helpers import PATIENCE, Gate, assert_same, device_health, eventually, is_r
 
 import eagre as eg
 from eagre.engine.client import queues
+from eagre.engine.core import planning
 from eagre.errors import FailedPreconditionError, ResourceExhaustedError
 
 pytestmark = pytest.mark.usefixtures("ctx")
@@ -90,6 +91,19 @@ def test_a_reader_that_is_interrupted_while_it_sends_loses_and_doubles_no_op(ctx
             except KeyboardInterrupt:
                 interrupts += 1
     assert x.item() == len((tmp_path / "tally").read_text()) == count
+
+
+def test_a_fast_path_that_gives_up_is_counted_with_its_reason(ctx, monkeypatch):
+    x, fallbacks = eg.ones(2).wait(), ctx._runtime.sender.fallbacks
+    before = fallbacks.copy()
+    monkeypatch.setattr(ctx._runtime.cluster, "sends_at_once", False)
+    monkeypatch.setattr(planning, "_MAX_PLANS", 0)
+    with Gate([1, 2]) as gate, pytest.raises(eg.errors.DeadlineExceededError):
+        (x + gate.tensor()).numpy(0.05)
+    counted = fallbacks - before
+    assert counted["inline send", "this client is a Ray task or actor"] == 1
+    assert counted["quick read", "the answer was late, large or empty"] == 1
+    assert counted["plan cache", "it was full, and was emptied"] >= 1
 
 
 @pytest.mark.timeout(method="thread")

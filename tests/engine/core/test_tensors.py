@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import gc
+import inspect
 import operator
 import pickle
 import weakref
@@ -306,3 +307,15 @@ def test_a_tensor_can_be_awaited_pickled_and_printed():
 def test_a_list_of_floats_keeps_its_digits_beside_a_double():
     assert (eg.asarray(np.float64([0.1])) == [0.1]).item()
     assert (eg.asarray([0.1]) + [0.1]).dtype == eg.float32  # noqa: RUF005
+
+
+def test_an_operator_takes_two_operands_and_says_so():
+    assert list(inspect.signature(eg.Tensor.__add__).parameters) == ["self", "other"]
+    with pytest.raises(TypeError, match="positional arguments"):
+        pow(eg.asarray(2), 3, 5)
+
+
+def test_one_line_can_issue_an_op_with_any_number_of_operands():
+    parts = [eg.asarray([number]) for number in range(4)]
+    for count in (1, 2, 3, 4) * 2:  # the second round finds the plans of the first
+        assert eg.concat(parts[:count]).tolist() == list(range(count))
