@@ -5,13 +5,14 @@ from functools import partial
 import numpy as np
 
 from eagre.devices.backends.hardware import Hardware
-from eagre.devices.execution.calls import Loaded
 from eagre.devices.execution.executor import Executor
+from eagre.devices.execution.recording import Recorder
 from eagre.devices.kernels import KERNELS
 from eagre.devices.kernels.elementwise import UFUNCS
+from eagre.devices.protocol import pickling
 from eagre.devices.protocol.failures import Site
 from eagre.devices.protocol.instructions import Role, Step
-from eagre.devices.protocol.programs import Instruction, Program
+from eagre.devices.protocol.programs import CALL, Instruction, Program
 from eagre.devices.protocol.specs import Spec, spec_of
 
 _ALONG = {"axis": None, "keepdims": False}
@@ -61,6 +62,12 @@ def trace(function, *arrays):
     return Program("f", specs, tuple(tracer.instructions), outputs)
 
 
+def entries_of(program):
+    """A program as a batch, with a free after each value's last use."""
+    pairs = zip(program.instructions, program.last_uses(), strict=True)
+    return [entry for (step, id, operands), dying in pairs for entry in [(0, step.encode(), id, *operands), *dying]]
+
+
 class Device:
     def __init__(self, threads=2, limit=None, hardware=Hardware):
         self.executor = Executor("client", hardware(limit))
@@ -78,10 +85,22 @@ class Device:
 
     def call(self, program, keep=True):
         """Runs a program as one batch, and gives its outputs, or else frees them."""
-        self.run(Loaded(program).entries)
+        self.run(entries_of(program))
         if keep:
             return [self.executor.value(id) for id in program.outputs]
         return self.run(list(program.outputs))
+
+    def function(self, program):
+        """The code of the step that calls a program, as a traced function's does."""
+        key, specs = str(id(program)), [*program.inputs, *(step.outputs[0] for step, _, _ in program.instructions)]
+        self.executor.steps.custom.define({key: pickling.pack(program, "it")})
+        roles, outputs = (Role.VALUE,) * len(program.inputs), tuple(specs[id] for id in program.outputs)
+        return Step(CALL, {}, roles, program.inputs, outputs, "CPU:0", "", Site("", 0, "", ""), custom=key).encode()
+
+    def fallbacks(self):
+        """From now on, a function that gives how often each fast path has given up, by its name and the reason."""
+        self.executor.recorder = recorder = Recorder(self.executor.hardware)
+        return lambda: {(path, reason): count for (path, reason, _), count in recorder.recording.fallbacks.items()}
 
 
 def op_by_op(program, *arrays):
@@ -92,3 +111,22 @@ def op_by_op(program, *arrays):
         with np.errstate(all="ignore"):
             values[output] = np.asarray(KERNELS[step.op].run(np, *operands, **step.attrs))
     return [values[id] for id in program.outputs]
+
+
+PLAIN = {"transpose_a": False, "transpose_b": False}
+MAKERS = [  # of one square matrix from two
+    lambda xp, a, b: a + b,
+    lambda xp, a, b: xp.tanh(a * 0.5),
+    lambda xp, a, b: xp.matmul(a, b, **PLAIN) / 100.0,
+    lambda xp, a, b: xp.where(a > b, a, 0.0),
+    lambda xp, a, b: xp.permute_dims(a, axes=None),
+    lambda xp, a, b: xp.identity(a),
+    lambda xp, a, b: a - xp.sum(b, axis=0) / xp.sum(b * b),
+    lambda xp, a, b: a * xp.getitem(b, pattern=((None, 1, None),)),
+    lambda xp, a, b: xp.setitem(a, xp.getitem(b, pattern=((1, None, None),)), pattern=((None, -1, None),)),
+    lambda xp, a, b: xp.astype(xp.astype(a, dtype=np.dtype("i4")), dtype=np.dtype("f4")),
+]
+
+
+def square(seed, side=150):
+    return np.random.default_rng(seed).standard_normal((side, side), np.float32)

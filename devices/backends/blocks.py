@@ -1,18 +1,28 @@
-"""Works through a run of elementwise ops one cache-sized block at a time."""
+"""The back end that calls NumPy's ufuncs on one cache-sized block at a time, on all of a device's threads.
+
+Which ops share a group depends on where a batch ends, and so on timing. The bits must therefore be those of the ops
+run one by one.
+"""
 
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from eagre.devices.backends.interface import Unsupported
+from eagre.devices.backends.workers import Workers
 from eagre.devices.protocol.dtypes import DType
+from eagre.devices.protocol.instructions import Role
+from eagre.devices.protocol.programs import Program
 
 BLOCK = 1 << 16  # items, at least
-_MAX_BYTES = 1 << 20  # of a block. Each call costs a turn at the GIL, so the last level of cache is the one to fit
+_MAX_BYTES = 1 << 20  # of a block. Each call must take the GIL, so the last level of cache is the one to fit
 _WANTED_BLOCKS = 16  # for threads to share evenly
-_LANES = 64  # blocks end at multiples of this, so a vectorised loop has its scalar tail where it would have unfused
+_VECTOR = 64  # blocks end at multiples of this, so a vectorised loop has its scalar tail where it would have unfused
+_LONG_ROW = 256  # items
 _PAGE = 4096
 
 # NumPy picks a loop by its operands' strides. For these ops all loops agree, since each rounds exactly.
@@ -20,22 +30,6 @@ EXACT = frozenset(
     """abs add bitwise_and bitwise_or bitwise_xor divide equal greater greater_equal less less_equal logical_and
     logical_not logical_or multiply negative not_equal sqrt square subtract""".split()  # noqa: SIM905
 )
-
-
-def is_flat(operand: Any, shape: tuple[int, ...]) -> bool:
-    """Whether it is a single item, or has this shape and C order."""
-    return operand.size == 1 or (operand.shape == shape and operand.flags.c_contiguous)
-
-
-def row_multiple(shape: tuple[int, ...]) -> int:
-    """A cut along the first axis must come after a multiple of this many rows."""
-    return _LANES // math.gcd(_LANES, math.prod(shape[1:]))
-
-
-def rows_per_block(shape: tuple[int, ...], items: int = BLOCK) -> int:
-    """For cutting along the first axis; 0 if the rows are too long for that."""
-    multiple = row_multiple(shape)
-    return items // math.prod(shape[1:]) // multiple * multiple
 
 
 class _Scratch(threading.local):
@@ -56,46 +50,77 @@ _SCRATCH = _Scratch()
 
 
 class Blocks:
-    """Calls on numbered slots. A slot holds a block of an array, scratch space, or an operand that is not cut."""
+    """Its slots are the buffers of the plan, then the immediates. A buffer with no input or output is scratch space."""
 
-    def __init__(self, shape: tuple[int, ...], itemsize: int, *, flat: bool) -> None:
-        """With `flat`, every operand `is_flat`. `itemsize` is the greatest."""
-        self._flat = flat
-        self._shape = (math.prod(shape),) if flat else shape
-        items = max(BLOCK, min(math.prod(shape) // _WANTED_BLOCKS, _MAX_BYTES // itemsize))
-        self.starts = range(0, self._shape[0], rows_per_block(self._shape, items))
-        self.calls: list[tuple[Callable[..., Any], list[int], int]] = []  # each with its operands and its output
-        self._slots: list[Any] = []
-        self._cut: dict[int, Any] = {}
-        self._scratch: dict[int, DType] = {}
+    def __init__(
+        self, body: Program, calls: Sequence[Callable[..., Any]], holders: dict[int, int], workers: Workers
+    ) -> None:
+        self._body, self._workers = body, workers
+        self._shape = body.instructions[0].step.outputs[0].shape
+        self._outputs = [holders[id] for id in body.outputs]
+        self._is_exact = all(step.op in EXACT for step, _, _ in body.instructions)
+        self._buffers = slot = max(holders.values()) + 1
+        self._calls = []  # each with the slots of its operands and of its result
+        dtypes = {}
+        for call, (step, id, operands) in zip(calls, body.instructions, strict=True):
+            pairs = zip(step.roles, operands, strict=True)
+            slots = [holders[x] if role is Role.VALUE else (slot := slot + 1) - 1 for role, x in pairs]
+            self._calls.append((call, slots, holders[id]))
+            dtypes[holders[id]] = step.outputs[0].dtype
+        self._scratch = {slot: dtype for slot, dtype in dtypes.items() if slot not in self._outputs}
+        size, itemsize = math.prod(self._shape), max(dtype.itemsize for dtype in dtypes.values())
+        self._items = max(BLOCK, min(size // _WANTED_BLOCKS, _MAX_BYTES // itemsize))
 
-    def hold(self, operand: Any) -> int:
-        slot = len(self._slots)
-        if type(operand) is np.ndarray and operand.ndim:
-            operand = operand.reshape(-1) if self._flat else operand
-            if operand.ndim == len(self._shape) and len(operand) > 1:
-                self._cut[slot] = operand
-        self._slots.append(operand)
-        return slot
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], immediates: Sequence[Any]) -> Callable[[], None]:
+        strided = {id for id, x in enumerate(inputs) if not _is_flat(x, self._shape)}
+        shape = self._shape if strided else (math.prod(self._shape),)
+        row = math.prod(shape[1:])
+        multiple = 1 if self._is_exact else _VECTOR // math.gcd(_VECTOR, row)
+        rows = self._items // row // multiple * multiple
+        if strided and not (rows and self._is_exact):
+            self._check_strided(strided, rows)
+        slots = [*inputs, *[None] * (self._buffers - len(inputs)), *immediates]
+        arrays = {}  # those that are cut into blocks; the others are broadcast
+        for slot, array in (*enumerate(inputs), *zip(self._outputs, outputs, strict=True)):
+            slots[slot] = array = array if strided or not array.ndim else array.reshape(-1)
+            if array.ndim == len(shape) and len(array) == shape[0]:
+                arrays[slot] = array
+        work = partial(self._work, slots, arrays, shape, rows)
+        work([shape[0]])  # on no items, it raises what the real run would: no op here fails because of an item
+        if strided and self._is_exact and shape[-1] >= _LONG_ROW:
+            work = partial(_unbuffered, work)
+        return partial(self._workers.share, work, range(0, shape[0], rows))
 
-    def scratch(self, dtype: DType) -> int:
-        slot = self.hold(None)
-        self._scratch[slot] = dtype
-        return slot
+    def _check_strided(self, strided: set[int], rows: int) -> None:
+        members = [
+            position
+            for position, member in enumerate(self._body.instructions)
+            if not (strided.isdisjoint(member.input_ids) or (rows and member.step.op in EXACT))
+        ]
+        if members:
+            why = "its bits could depend on strides" if rows else "its rows are longer than a block"
+            raise Unsupported(f"an operand is not contiguous, and {why}", members)
 
-    def rehearse(self) -> None:
-        """Runs on no items, which raises what the real run would: no op here fails because of an item."""
-        self.work([self._shape[0]])
-
-    def work(self, starts: Iterable[int]) -> None:
-        slots, shape = list(self._slots), None
+    def _work(
+        self, slots: list[Any], arrays: dict[int, Any], shape: tuple[int, ...], rows: int, starts: Iterable[int]
+    ) -> None:
+        slots, length = list(slots), None
         for start in starts:
-            stop = min(start + self.starts.step, self._shape[0])
-            if shape is None or shape[0] != stop - start:
-                shape = (stop - start, *self._shape[1:])
+            stop = min(start + rows, shape[0])
+            if length != stop - start:
+                length = stop - start
                 for number, (slot, dtype) in enumerate(self._scratch.items()):
-                    slots[slot] = _SCRATCH.array(number, shape, dtype)
-            for slot, array in self._cut.items():
+                    slots[slot] = _SCRATCH.array(number, (length, *shape[1:]), dtype)
+            for slot, array in arrays.items():
                 slots[slot] = array[start:stop]
-            for call, operands, output in self.calls:
+            for call, operands, output in self._calls:
                 call(*[slots[slot] for slot in operands], out=slots[output])
+
+
+def _is_flat(array: Any, shape: tuple[int, ...]) -> bool:
+    return array.size == 1 or (array.shape == shape and array.flags.c_contiguous)
+
+
+def _unbuffered(work: Callable[[Iterable[int]], None], starts: Iterable[int]) -> None:
+    np.setbufsize(_LONG_ROW)  # or NumPy would first copy a slice's rows together. It holds for this work alone
+    work(starts)

@@ -10,8 +10,9 @@ import cupyx
 import numpy as np
 
 from eagre.devices.backends.compiler.gpu import GpuKernel
-from eagre.devices.backends.cuda_graphs import Replay, is_capturable
+from eagre.devices.backends.cuda_graphs import CudaGraph, is_capturable
 from eagre.devices.backends.hardware import Hardware
+from eagre.devices.backends.interface import Backend
 from eagre.devices.kernels import KernelSet, gpu
 from eagre.devices.memory.allocator import Memory
 from eagre.devices.protocol.programs import Program
@@ -49,26 +50,14 @@ class CudaGpu(Hardware):
         super().__init__(memory_limit)
         self.kernels = KernelSet(cupy, gpu.kernels())
         self.memory = CudaMemory(memory_limit)
-        self._capturing = False
 
     def prepare_thread(self) -> None:
         cupyx.seterr(linalg="raise")  # or a singular matrix gives NaN in silence; only linear algebra waits for it
 
-    def shortcut(self, program: Program, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
-        if not is_capturable(program):
-            return None
-        self._capturing = True
-        try:
-            return Replay(cupy, run, inputs)
-        except Exception:  # the program still runs launch by launch
-            return None
-        finally:
-            self._capturing = False
+    def capture(self, program: Program, calls: Sequence[Callable[..., Any]]) -> Backend | None:
+        return CudaGraph(cupy, program, calls, self.compile) if is_capturable(program) else None
 
-    def can_compile(self) -> bool:
-        return True
-
-    def compile(self, body: Program) -> Callable[..., list[Any]]:
+    def compile(self, body: Program) -> Backend:
         return GpuKernel(body)
 
     def to_device(self, array: Any) -> Any:
@@ -82,8 +71,6 @@ class CudaGpu(Hardware):
         return array.get(out=cupyx.empty_pinned(array.shape, array.dtype))
 
     def synchronize(self) -> None:
-        if self._capturing:  # CUDA forbids it then, and the capture began with a wait of its own
-            return
         try:
             cupy.cuda.runtime.deviceSynchronize()
         except cupy.cuda.runtime.CUDARuntimeError as error:  # it is sticky: only a new process can go on

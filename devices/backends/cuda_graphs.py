@@ -1,12 +1,13 @@
 """Replays a program of small ops as one CUDA graph, since launching them one by one costs more than they do."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from eagre.devices.backends.interface import Backend, Unsupported
 from eagre.devices.kernels import gpu
+from eagre.devices.protocol.instructions import Role
 from eagre.devices.protocol.programs import FUSED, Program
-
-Run = Callable[[Sequence[Any]], list[Any]]
 
 _NO_LAUNCH = ("identity", "stop_gradient")  # gradients and assignments leave them behind
 _MIN_LAUNCHES = 8  # a replay also copies each input and output
@@ -27,27 +28,62 @@ def is_capturable(program: Program) -> bool:
     )
 
 
-class Replay:
-    """A captured program. The graph fixes every address, so it has its own inputs, outputs and memory pool."""
+class CudaGraph:
+    """The graph fixes every address, so it has inputs, outputs and a memory pool of its own."""
 
-    def __init__(self, cupy: Any, run: Run, inputs: Sequence[Any]) -> None:
-        self._cupy = cupy
-        self._pool, self._stream = cupy.cuda.MemoryPool(), cupy.cuda.Stream(non_blocking=True)
+    def __init__(
+        self, cupy: Any, program: Program, calls: Sequence[Callable[..., Any]], compile: Callable[[Program], Backend]
+    ) -> None:
+        self._cupy, self._program, self._calls, self._compile = cupy, program, calls, compile
+        self._graph: Any = None
+        self._obstacle = ""  # why it will never be captured
+        self._has_run = False
+
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], immediates: Sequence[Any]) -> Callable[[], None]:
+        if not self._has_run:
+            self._has_run = True
+            raise Unsupported("capturing pays only from the second call on")
+        if self._graph is None and not self._obstacle:
+            try:
+                self._capture(inputs)
+            except Exception as error:
+                self._obstacle = repr(error)[:200]
+        if self._obstacle:
+            raise Unsupported(self._obstacle)
+        return partial(self._replay, inputs, outputs)
+
+    def _capture(self, inputs: Sequence[Any]) -> None:
+        cuda = self._cupy.cuda
+        self._pool, self._stream = cuda.MemoryPool(), cuda.Stream(non_blocking=True)
         self._inputs = [array.copy() for array in inputs]
-        cupy.cuda.runtime.deviceSynchronize()
-        with cupy.cuda.using_allocator(self._pool.malloc), self._stream:
+        cuda.runtime.deviceSynchronize()
+        with cuda.using_allocator(self._pool.malloc), self._stream:
             # A first run compiles the kernels and fills the pool, which a capture must not do.
-            wanted = [array.get().tobytes() for array in run(self._inputs)]
+            wanted = [array.get().tobytes() for array in self._launch_each()]
             self._stream.begin_capture()
             try:
-                self._outputs = run(self._inputs)
+                self._outputs = self._launch_each()
             finally:
                 self._graph = self._stream.end_capture()
-        if [array.get().tobytes() for array in self(inputs)] != wanted:
+        self._graph.launch()
+        if [array.get().tobytes() for array in self._outputs] != wanted:
             raise RuntimeError("the graph does not give the program's results")
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+    def _launch_each(self) -> list[Any]:
+        values = dict(enumerate(self._inputs))
+        for call, (step, output, given) in zip(self._calls, self._program.instructions, strict=True):
+            operands = [values[x] if role is Role.VALUE else x for role, x in zip(step.roles, given, strict=True)]
+            if step.op == FUSED:
+                results = [self._cupy.empty(spec.shape, spec.dtype) for spec in step.outputs]
+                self._compile(step.attrs["body"]).bind(operands, results, ())()
+            else:
+                results = [call(*operands)]
+            values.update(enumerate(results, output))
+        return [values[id] for id in self._program.outputs]
+
+    def _replay(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         for own, given in zip(self._inputs, inputs, strict=True):
             self._cupy.copyto(own, given)
         self._graph.launch()  # on the current stream, in order with all other work
-        return [array.copy() for array in self._outputs]
+        for given, own in zip(outputs, self._outputs, strict=True):
+            self._cupy.copyto(given, own)

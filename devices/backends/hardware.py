@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from eagre.devices.backends.interface import Backend, Unsupported
 from eagre.devices.backends.workers import Workers
 from eagre.devices.kernels import KernelSet, gpu, numpy_kernels
 from eagre.devices.memory.allocator import Memory, keep_freed_pages
@@ -37,18 +38,17 @@ class Hardware:
     def prepare_thread(self) -> None:
         """Makes the settings that each thread has for itself. No batch runs on the thread that made this object."""
 
-    def shortcut(self, program: Program, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
-        """A quicker function that does what `run` does with a program's inputs, if the hardware has one."""
+    def capture(self, program: Program, calls: Sequence[Callable[..., Any]]) -> Backend | None:
+        """A back end for a whole program, given each op's bound kernel, if the hardware has one that suits it."""
         return None
 
-    def can_compile(self) -> bool:
-        return _has_numba()
-
-    def compile(self, body: Program) -> Callable[..., list[Any]]:
-        """The body of a fused instruction as a function from its inputs to its outputs."""
+    def compile(self, body: Program) -> Backend:
+        """The body of a fused instruction as one compiled loop."""
+        if not _has_numba():
+            raise Unsupported("Numba is not installed")
         from eagre.devices.backends.compiler.cpu import CpuKernel
 
-        return CpuKernel(body, self.memory, self.workers)
+        return CpuKernel(body, self.workers)
 
     def to_device(self, array: Any) -> Any:
         return array

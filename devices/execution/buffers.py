@@ -1,60 +1,64 @@
-"""Gives each value of a program an allocation, which values share if they are views or never live together."""
+"""The buffer plan: which results are written over values that are no longer needed, which are their *donors*."""
 
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from eagre.devices.kernels.registry import KERNELS
-from eagre.devices.memory.allocator import LARGE, is_sliver
-from eagre.devices.protocol.programs import Instruction, Program
+from eagre.devices.memory.allocator import LARGE, is_worth_copying
+from eagre.devices.protocol.instructions import Role, Step
+from eagre.devices.protocol.programs import Program
 from eagre.devices.protocol.specs import Spec
 
 _SELDOM_VIEWS = ("diff", "einsum", "fftn", "fftshift", "ifftn", "matrix_power", "pad")
 
 
+def donors(step: Step, sources: Sequence[int], dying: Container[int]) -> list[int]:
+    """The dying inputs that an op's kernel can write over while it reads them."""
+    kernel = None if step.custom else KERNELS.get(step.op)
+    return [id for id in sources[: kernel.overwrites] if id in dying] if kernel else []
+
+
+def is_view(step: Step) -> bool:
+    """Whether an op can be expected to return a view of its first input. Indexing by a tensor copies."""
+    count = step.roles.count(Role.VALUE)
+    if step.custom or step.op not in KERNELS or not KERNELS[step.op].may_view:
+        return False
+    return count == 1 if step.op == "getitem" else count > 0 and step.op not in _SELDOM_VIEWS
+
+
 class Assignment(NamedTuple):
-    sizes: list[int]  # of the allocations, those of the inputs first
-    holders: dict[int, int]  # the allocation of each value
-    views: set[int]  # the values that are views of their op's input
+    buffers: list[Spec]  # those of the inputs first
+    holders: dict[int, int]  # the buffer of each value
 
 
-def assign_buffers(program: Program) -> Assignment:
-    """A large result takes a dying input that its kernel may overwrite, else a freed buffer of its size."""
-    sizes = [spec.nbytes for spec in program.inputs]
-    assignment = _, holders, views = Assignment(sizes, {id: id for id in range(len(sizes))}, set())
-    owners = [1] * len(sizes)
-    written: dict[int, Spec] = {}  # the values that were written into a buffer that they were given
-    reusable: set[int] = set()  # those buffers
-    freed: dict[int, list[int]] = {}
-    last_uses = program.last_uses()
-    for instruction in program.instructions:
-        step, inputs, dying = instruction.step, instruction.input_ids, last_uses.get(instruction.output, [])
-        kernel = None if step.custom else KERNELS.get(step.op)
+def assign_buffers(program: Program, donated: Sequence[int] = ()) -> Assignment:
+    """A large result takes a donor's buffer or a freed one of its spec, else a new one.
+
+    The buffers of the `donated` inputs go only to outputs, since writing anything else there wastes bandwidth.
+    """
+    first, outputs = len(program.inputs), set(program.outputs)
+    assignment = buffers, holders = Assignment(list(program.inputs), {id: id for id in range(first)})
+    owners = [1] * first
+    freed: dict[Spec, set[int]] = {}
+    for instruction, dying in zip(program.instructions, program.last_uses(donated), strict=True):
+        step, sources = instruction.step, instruction.input_ids
         for id, spec in zip(instruction.output_ids, step.outputs, strict=True):
-            nbytes, spare = spec.nbytes, []
-            if nbytes >= LARGE and (kernel is None or kernel.writes_out):
-                written[id] = spec
-                donors = [x for x in inputs[: kernel.overwrites if kernel else 0] if x in dying]
-                spare = [holders[x] for x in donors if owners[holders[x]] == 1 and written.get(x) == spec]
-                spare = spare or freed.get(nbytes, [])
-            if kernel and kernel.may_view and _views(instruction) and not is_sliver(nbytes, sizes[holders[inputs[0]]]):
-                holders[id] = holders[inputs[0]]
-                views.add(id)
-            elif spare:
-                holders[id] = spare.pop()
+            spare = freed.setdefault(spec, set())
+            if is_view(step) and not is_worth_copying(spec.nbytes, buffers[holders[sources[0]]].nbytes):
+                holder = holders[sources[0]]
             else:
-                holders[id] = len(sizes)
-                sizes.append(nbytes)
+                given = {holders[source] for source in donors(step, sources, dying)}
+                usable = spare | {each for each in given if owners[each] == 1 and buffers[each] == spec}
+                usable = {each for each in usable if spec.nbytes >= LARGE and (each >= first or id in outputs)}
+                holder = min(usable, default=len(buffers))
+            if holder == len(buffers):
+                buffers.append(spec)
                 owners.append(0)
-            if id in written:
-                reusable.add(holders[id])
-            owners[holders[id]] += 1
-        for id in dying:
-            owners[holders[id]] -= 1
-            if owners[holders[id]] == 0 and holders[id] in reusable:
-                freed.setdefault(sizes[holders[id]], []).append(holders[id])
+            spare.discard(holder)
+            holders[id] = holder
+            owners[holder] += 1
+        for holder in (holders[id] for id in dying):
+            owners[holder] -= 1
+            if owners[holder] == 0 and buffers[holder].nbytes >= LARGE:
+                freed.setdefault(buffers[holder], set()).add(holder)
     return assignment
-
-
-def _views(instruction: Instruction) -> bool:
-    """Whether a kernel that may return a view can be expected to. Indexing by a tensor copies."""
-    op, inputs = instruction.step.op, instruction.input_ids
-    return len(inputs) == 1 if op == "getitem" else bool(inputs) and op not in _SELDOM_VIEWS

@@ -1,20 +1,15 @@
-"""Runs programs, and the conditions and loops inside them, on an executor of their own."""
+"""The state of an op that runs programs: the values that pass between them, and the ways in which it ends early."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from eagre.devices.backends.transfers import HOST_TO_DEVICE
-from eagre.devices.kernels.registry import Array, Kernel
+from eagre.devices.memory.store import Store
+from eagre.devices.protocol.control_flow import truth
 from eagre.devices.protocol.errors import CancelledError, cancelled
 from eagre.devices.protocol.failures import Failure
-from eagre.devices.protocol.instructions import Entry, Step
-from eagre.devices.protocol.programs import COND, WHILE, Program
-
-if TYPE_CHECKING:
-    from eagre.devices.execution.executor import Executor
-    from eagre.devices.execution.schedule import Schedule
+from eagre.devices.protocol.programs import Program
 
 
 class FailedInside(Exception):
@@ -24,11 +19,8 @@ class FailedInside(Exception):
         self.failure = failure
 
 
-class CalledOff(Exception):
+class CalledOff(FailedInside):
     """Ends a joint call with the failure that another component had in it."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
 
 
 class JointCalls:
@@ -37,16 +29,26 @@ class JointCalls:
     _CAPACITY = 4096
 
     def __init__(self) -> None:
-        self.causes: dict[int | None, Failure] = {}  # by call
+        self._causes: dict[int | None, Failure] = {}  # by call
         self.stopped: dict[int, Failure] = {}  # by op. Which ops a cause ends depends on timing, so a replay is told
         self.listening = True  # false while a batch runs again that had finished
         self.alert: Callable[[], None] = lambda: None  # reports this device's failures at once
 
     def call_off(self, cause: Failure) -> None:
         """From another thread."""
-        self.causes.setdefault(cause.call, cause)
-        if len(self.causes) > self._CAPACITY:
-            del self.causes[next(iter(self.causes))]
+        self._causes.setdefault(cause.call, cause)
+        if len(self._causes) > self._CAPACITY:
+            del self._causes[next(iter(self._causes))]
+
+    def cause(self, call: int | None) -> Failure | None:
+        """The failure for which a call was called off, if it was."""
+        return self._causes.get(call) if self.listening else None
+
+    def ending(self, call: int, failure: Failure) -> FailedInside:
+        """How a joint call ends whose program has stopped with this failure."""
+        if failure.error_type is not CancelledError:
+            return FailedInside(replace(failure, call=call))
+        return CalledOff(cause) if (cause := self.cause(call)) else FailedInside(failure)
 
     def note_stop(self, device: str, op: int, cause: Failure) -> Failure:
         """Returns the report for the scheduler."""
@@ -56,122 +58,43 @@ class JointCalls:
         return self.stopped[op]
 
 
-class Loaded:
-    """A program as a batch, with a free after each value's last use."""
+class Held(int):
+    """The id of an array in a call's store. Any other operand is a Python number, such as a random draw's counter."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self.dying = program.last_uses()
-        self.runs = 0
-        self.schedule: Schedule | None = None
-        self.shortcut: Callable[[Sequence[Any]], list[Array]] | None = None
-        self.has_custom_ops = any(runs_custom_ops(instruction.step) for instruction in program.instructions)
-        self.entries: list[Entry] = []
-        steps = {id(step): step for step, _, _ in program.instructions}  # the rounds of a traced loop share theirs
-        codes = {key: step.encode() for key, step in steps.items()}
-        for step, output, operands in program.instructions:
-            self.entries += [(0, codes[id(step)], output, *operands), *self.dying.get(output, ())]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Loaded, (self.program,)
+    __slots__ = ()
 
 
-def runs_custom_ops(step: Step) -> bool:
-    return bool(step.custom) or any(isinstance(value, Loaded) and value.has_custom_ops for value in step.attrs.values())
+class Call:
+    """The device's `Runner`. Buffers pass between stores with their owner counts, so a dying one can be overwritten."""
 
+    def __init__(self, frame: Store, execute: Callable[[Program], None], is_cancelled: Callable[[], bool]) -> None:
+        """`execute` runs a program whose inputs are in `frame`, and leaves its outputs there."""
+        self._frame, self._execute, self._is_cancelled = frame, execute, is_cancelled
+        self.store = Store(frame.memory)
+        self.ids = map(Held, itertools.count())
 
-class Runner:
-    """What the kernels of calls, conditions and loops take in place of the array module."""
+    def hold(self, origin: Store, source: int) -> Held:
+        self.store.link(id := next(self.ids), origin, source)
+        return id
 
-    def __init__(self, executor: "Executor", is_cancelled: Callable[[], bool], joint_calls: JointCalls) -> None:
-        self._executor = executor  # an empty one, which stops at its first failure
-        self.is_cancelled = is_cancelled
-        self._causes = joint_calls.causes if joint_calls.listening else {}
-
-    def jointly(self, call: int, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
-        """Runs a program of a joint call, and stops between two ops if that is called off."""
-        causes, by_user = self._causes, self.is_cancelled
-        self.is_cancelled = lambda: call in causes or by_user()
-        if (cause := causes.get(call)) is None:
-            try:
-                return self(loaded, inputs)
-            except FailedInside as inside:
-                if inside.failure.error_type is not CancelledError:
-                    raise FailedInside(replace(inside.failure, call=call)) from None
-                if (cause := causes.get(call)) is None:
-                    raise
-        raise CalledOff(cause)
-
-    def __call__(self, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
-        if self._executor.recorder is not None:  # a shortcut would hide the ops from it
-            return self._run(loaded, inputs)
-        loaded.runs += 1
-        if loaded.runs == 1:
-            loaded.schedule = self._executor.schedule(loaded)
-        if loaded.schedule and (outputs := loaded.schedule.run(inputs, lambda _: not self.is_cancelled())) is not None:
-            return outputs
-        if loaded.runs == 2:  # preparing one pays only for a program that runs again
-            loaded.shortcut = self._executor.hardware.shortcut(loaded.program, partial(self._run, loaded), inputs)
-        return loaded.shortcut(inputs) if loaded.shortcut else self._run(loaded, inputs)
-
-    def _run(self, loaded: Loaded, inputs: Sequence[Any]) -> list[Array]:
-        executor, store = self._executor, self._executor.store
-        for id, value in enumerate(inputs):
-            store.borrow(id, value)
+    def run(self, program: Program, inputs: Sequence[Any], donated: int) -> list[Held]:
+        frame, store = self._frame, self.store
         try:
-            executor.run_program(loaded.entries, loaded.dying, self.is_cancelled)
-            if executor.failures:
-                raise FailedInside(executor.failures[0])
-            return [self._output(id) for id in loaded.program.outputs]
+            for id, operand in enumerate(inputs):
+                if type(operand) is not Held:
+                    frame.borrow(id, operand)
+                elif id < donated:
+                    frame.take(id, store, operand)
+                else:
+                    frame.link(id, store, operand)
+            self._execute(program)
+            return [self.hold(frame, id) for id in program.outputs]
         finally:
-            executor.failures.clear()
-            store.clear()
+            frame.clear()
 
-    def _output(self, id: int) -> Array:
-        executor = self._executor
-        executor.store.expose(id)  # the caller takes the buffer over, so it must not go to the pool
-        value = executor.value(id)
-        return executor.transfers.inward(value, HOST_TO_DEVICE) if executor.store.is_on_host(id) else value
-
-
-def call(run: Runner, *inputs: Any, loaded: Loaded, joint: bool = False) -> list[Array]:
-    """The last input of a `joint` call is its number."""
-    return run.jointly(inputs[-1], loaded, inputs[:-1]) if joint else run(loaded, inputs)
-
-
-def truth(predicate: Array) -> bool:
-    if predicate.size != 1:
-        raise ValueError(f"a predicate must be a single value, not of shape {predicate.shape}")
-    return bool(predicate.item())
-
-
-def _cond(run: Runner, predicate: Array, *inputs: Any, if_true: Loaded, if_false: Loaded) -> list[Array]:
-    return run(if_true if truth(predicate) else if_false, inputs)
-
-
-def next_counter(counter: int) -> int:
-    """A loop's draws differ in each round, and from those of any other counter that is likely to be used."""
-    return (counter * 6364136223846793005 + 1442695040888963407) % 2**64
-
-
-def entering_loop(inputs: Sequence[Any], counters: tuple[int, ...]) -> list[Any]:
-    """Moves the counters to another sequence, or a loop within a loop would repeat the outer one's next rounds."""
-    return [value ^ 0x9E3779B97F4A7C15 if position in counters else value for position, value in enumerate(inputs)]
-
-
-def _while(run: Runner, *inputs: Any, test: Loaded, body: Loaded, count: int, counters: tuple[int, ...]) -> list[Array]:
-    """The first `count` inputs are the state. `counters` are the positions of random draws' counters."""
-    values = entering_loop(inputs, counters)
-    while truth(run(test, values)[0]):
-        if run.is_cancelled():
+    def holds(self, predicate: Held) -> bool:
+        if self._is_cancelled():
             raise cancelled()
-        values[:count] = run(body, values)
-        for position in counters:
-            values[position] = next_counter(values[position])
-    return values[:count]
-
-
-CONTROL_FLOW = {
-    COND: Kernel(_cond, may_view=True, runs_programs=True),
-    WHILE: Kernel(_while, may_view=True, runs_programs=True),
-}
+        holds = truth(self.store.values[predicate])
+        self.store.free(predicate)
+        return holds

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.execution import calls
 from eagre.devices.kernels.registry import Array, Kernel, Module
 from eagre.devices.protocol import components, pickling, variants
+from eagre.devices.protocol.control_flow import call
 from eagre.devices.protocol.dtypes import WITH_VARIANTS, as_dtype
 from eagre.devices.protocol.instructions import Step
 from eagre.devices.protocol.programs import CALL
@@ -20,24 +20,23 @@ class CustomKernels:
         self._functions: dict[str, Any] = {}  # packed until first used
         self.components: dict[str, components.Component] = {}  # by the name of the parallel device
 
-    def define(self, key: str, definition: bytes) -> None:
-        if key.startswith(components.DEFINITION):
-            component = components.defined(key, definition)
-            self.components[component.group] = component
-        else:
-            self._functions.setdefault(key, definition)
+    def define(self, definitions: dict[str, bytes]) -> None:
+        for key, definition in definitions.items():
+            if key.startswith("variant"):
+                variants.define(definition)
+            elif key.startswith(components.DEFINITION):
+                component = components.defined(key, definition)
+                self.components[component.group] = component
+            else:
+                self._functions.setdefault(key, definition)
 
     def forget(self, key: str) -> None:
         self._functions.pop(key, None)
 
-    def exposes_inputs(self, step: Step) -> bool:
-        """Whether users' code may see the step's inputs, and so keep them."""
-        return self._open(str(step.custom)).has_custom_ops if step.op == CALL else calls.runs_custom_ops(step)
-
-    def find(self, step: Step) -> Kernel:
+    def find(self, step: Step) -> Kernel | None:
         if step.op == CALL:
-            return Kernel(partial(calls.call, loaded=self._open(str(step.custom))), may_view=True, runs_programs=True)
-        return Kernel(partial(self._run, str(step.custom), step.outputs), WITH_VARIANTS)
+            return Kernel(lambda *inputs, **attrs: call(*inputs, body=self._open(str(step.custom)), **attrs))
+        return Kernel(partial(self._run, step.custom, step.outputs), WITH_VARIANTS) if step.custom else None
 
     def _open(self, key: str) -> Any:
         if type(self._functions[key]) is bytes:

@@ -1,360 +1,161 @@
-"""Runs one client's batches on a device, in order. A failed op's outputs hold the failure."""
+"""Runs one client's batches and programs: as the pipeline plans them, and on the interpreter where that cannot be."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import islice
-from operator import length_hint
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from eagre.devices.backends.hardware import Hardware
-from eagre.devices.backends.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Transfers
-from eagre.devices.execution.calls import CalledOff, FailedInside, JointCalls, Loaded, Runner
-from eagre.devices.execution.fusion import Run
-from eagre.devices.execution.liveness import last_uses
+from eagre.devices.backends.interface import Unsupported
+from eagre.devices.backends.transfers import HOST_TO_DEVICE
+from eagre.devices.execution.calls import Call, CalledOff, FailedInside
+from eagre.devices.execution.interpreter import Interpreter, Receive, is_text
+from eagre.devices.execution.pipeline import Group, Pipeline, Planned, Steps, Task
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
-from eagre.devices.execution.progress import Progress
 from eagre.devices.execution.recording import Recorder
-from eagre.devices.execution.rounds import Round, Rounds
-from eagre.devices.execution.schedule import Schedule
-from eagre.devices.kernels import collectives
-from eagre.devices.memory.allocator import LARGE
-from eagre.devices.memory.store import Store
-from eagre.devices.memory.usage import LargestValues
-from eagre.devices.protocol import errors, variants
-from eagre.devices.protocol.answers import unpack_export
-from eagre.devices.protocol.failures import Diagnosis, Failure, diagnose
-from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Record, Step
-from eagre.devices.protocol.specs import Spec, spec_of
+from eagre.devices.execution.undo import undoing
+from eagre.devices.protocol.failures import Failure
+from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Entry, Record
+from eagre.devices.protocol.programs import Program
+from eagre.devices.protocol.specs import spec_of
 
-# Waits for the value of a `receive` op, by output id, for as long as the callback returns false.
-# The last argument names where it comes from.
-Receive = Callable[[int, Callable[[], bool], str], Any]
+_logger = logging.getLogger("eagre")
 
 
-class Executor:
+class Executor(Interpreter):
     def __init__(self, client: str, hardware: Hardware, loss: Failure | None = None) -> None:
-        """`loss` stands for every value that died with an earlier epoch of this device."""
-        self.client = client
-        self.store = Store(hardware.memory)
-        self.hardware = hardware
-        self.transfers = Transfers(hardware)
-        self.cancel_below = 0  # ops with lower ids are cancelled; another thread sets it
-        self.failures: list[Failure] = []  # root causes that the scheduler has not acknowledged
-        self.progress = Progress.blank()
+        super().__init__(client, PreparedSteps(hardware), loss)
+        self.pipeline = Pipeline(self.steps)
         self.recorder: Recorder | None = None  # while a profile is open
-        self._largest_values = LargestValues(self.store)
-        self.joint_calls = JointCalls()
-        self._prepared = PreparedSteps(hardware)
-        self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
-        self._rounds = Rounds(self.store, hardware)
-        self._next_round = 0  # the position in the batch before which none begins
-        self._entries: Sequence[Entry] = ()
-        self._dying: dict[int, list[int]] | None = None
-        self._inner: Executor | None = None  # runs the programs that this one's ops call
-        self._call_is_cancelled: Callable[[], bool] | None = None  # set if this is such an inner one
-
-    def define(self, definitions: dict[str, bytes]) -> None:
-        for key, definition in definitions.items():
-            if key.startswith("variant"):
-                variants.define(definition)
-            else:
-                self._prepared.custom.define(key, definition)
-
-    def forget(self, key: str) -> None:
-        self._prepared.forget(key)
-
-    def value(self, id: int) -> Any:
-        return self.store.values.get(id, self._loss)
-
-    def outgoing(self, id: int, direction: str) -> Any:
-        """A value in the form in which it travels, or a failure."""
-        value = self.value(id)
-        if type(value) is Failure:
-            return value
-        try:
-            return self.transfers.outward(value, direction, on_host=self.store.is_on_host(id))
-        except Exception as error:
-            self.hardware.synchronize()  # the error may mean that the device is lost
-            error_type, message, cause_type, stack = diagnose(error, with_stack=True)
-            self.failures.append(Failure(self.client, id, error_type, message, "copy", None, None, cause_type, stack))
-            return self.failures[-1]
 
     @np.errstate(all="ignore")
     def run(self, entries: Sequence[Entry], receive: Receive) -> None:
         self.hardware.prepare_thread()
-        self._dying = None
-        self._run_entries(entries, receive)
+        self._receive = receive
+        try:
+            self._run(self.pipeline.plan_batch(entries), self.steps)
+        finally:
+            del self._receive  # it holds the batch's imports
 
-    def run_program(
-        self, entries: Sequence[Entry], dying: dict[int, list[int]], is_cancelled: Callable[[], bool]
-    ) -> None:
-        """Runs up to the first failure. A program's last uses are known beforehand, and it receives nothing."""
-        self._dying, self._call_is_cancelled = dying, is_cancelled
-        self._run_entries(entries, _receive_nothing)
-
-    def schedule(self, loaded: Loaded) -> Schedule | None:
-        ops = [self._prepared[entry[STEP]] for entry in loaded.entries if not isinstance(entry, int)]
-        return Schedule.of(loaded.program, ops, self.hardware)
-
-    def _run_entries(self, entries: Sequence[Entry], receive: Receive) -> None:
-        self._entries, self._next_round = entries, 0
-        memory, values, buffers = self.store.memory, self.store.values, self.store.buffers
-        steps, running = self._prepared, self.progress.running
+    def _run(self, plan: Sequence[Planned], steps: Steps) -> None:
+        """Frees and small ufuncs are most of the work, so their usual case is written out here."""
+        store, running = self.store, self.progress.running
+        memory, values, buffers = store.memory, store.values, store.buffers
         entry: Any
-        remaining = iter(entries)
-        for entry in remaining if self.recorder is None else self.recorder.timed(entries, remaining):
+        for entry in plan if self.recorder is None else self.recorder.timed(plan, steps):
             if type(entry) is int:
                 if entry in buffers or entry not in values:
-                    self.store.free(entry)
+                    store.free(entry)
                 else:
                     memory.current -= values.pop(entry).nbytes
                 continue
-            prepared = steps[entry[STEP]]
-            running[0] = id = entry[OUTPUT]
-            quick = prepared.quick
-            current = memory.current + prepared.nbytes
-            # A new peak takes the careful path, which also checks the limit.
-            if quick is not None and current <= memory.peak and id >= self.cancel_below:
-                try:
-                    values[id] = quick(values, entry)
-                    memory.current = current
-                    continue
-                except Exception:  # the careful path finds out why
-                    pass
-            if prepared.is_ordinary and self._run_ordinary(prepared, entry):
-                continue
-            position = len(entries) - length_hint(remaining) - 1
-            if (prepared.suits_a_round and (done := self._run_round(position))) or (
-                prepared.on_block and (done := self._run_in_blocks(position))
-            ):
-                list(islice(remaining, done - 1))
+            if type(entry) is tuple:
+                op = steps[entry[STEP]]
+                running[0] = id = entry[OUTPUT]
+                current = memory.current + op.nbytes
+                # A new peak must be checked against the limit.
+                if op.inline is not None and current <= memory.peak and id >= self.cancel_below:
+                    try:
+                        values[id] = op.inline(values, entry)
+                        memory.current = current
+                        continue
+                    except Exception:
+                        self._count_fallback("small ufunc", "the op or an input failed", op)
+                self._run_op(op, entry)
+            elif type(entry) is Task:
+                running[0] = id = entry.record[OUTPUT]
+                with undoing(store, entry.variables, id) if entry.variables else nullcontext():
+                    self._run_op(entry.op, entry.record, entry.donors)
             else:
-                self._run_carefully(prepared, entry, receive)
-            if self._call_is_cancelled is not None and self.failures:
+                running[0] = entry.ids[0]
+                self._run_group(entry, steps)
+            if self.failures and self._call_is_cancelled is not None:  # a program ends at its first failure
                 break
-        self._entries, self._dying = (), None
 
-    def _run_ordinary(self, prepared: Prepared, record: Record) -> bool:
-        """Runs an op to which nothing unusual happens. Otherwise it changes nothing, and returns false."""
-        values, operands, sources = self.store.values, list(record[OPERANDS:]), []
-        for position in prepared.positions:
-            sources.append(source := record[position])
-            value = operands[position - OPERANDS] = values.get(source)
-            if type(value) is not np.ndarray:
-                return False
-        if self._is_cancelled(record[OUTPUT]):
-            return False
+    def _run_group(self, group: Group, steps: Steps) -> None:
+        store, single = self.store, None
         try:
-            result = prepared.call(*operands)
-            if type(result) is list:
-                return False
-            result = np.asarray(result)
-            if (result.dtype, result.shape) != prepared.step.outputs[0]:
-                return False
-            self.store.put(record[OUTPUT], result, sources)
-        except Exception:
-            return False
-        return True
-
-    def _run_round(self, start: int) -> int:
-        """Runs a round of a loop by its schedule, if it has one. Returns how many entries it has done."""
-        if start < self._next_round or self.recorder is not None:  # a schedule would hide the ops from a profile
-            return 0
-        round = Round(self._entries, start, self._prepared, self._last_uses())
-        self._next_round = round.end
-        return round.end - start if self._rounds.run(round, self._may_start) else 0
-
-    def _may_start(self, id: int) -> bool:
-        self.progress.running[0] = id
-        return not self._is_cancelled(id)
-
-    def _run_in_blocks(self, start: int) -> int:
-        """Fuses the elementwise ops from this position on, if that pays. Returns how many entries it has done."""
-        run = Run.at(self._entries, start, self._prepared, self.store, self._is_cancelled)
-        dying, workers = self._last_uses(), self.hardware.workers
-        blocks = run.plan((source for id in run.ops for source in dying.get(id, ())), workers)
-        if blocks is None:
-            return 0
-        try:
-            run.compute(blocks, workers)
-        except Exception as error:  # the host is out of memory. Inputs may be overwritten, so there is no second try
-            first = next(iter(run.ops))
-            failure = self._fail(run.ops[first][0].step, first, [], diagnose(error))
-            for id in run.outputs:
-                self.store.free(id)
-                self.store.put(id, failure)
-        run.free_the_dead()
-        return run.length
-
-    def _run_carefully(self, prepared: Prepared, record: Record, receive: Receive) -> None:
-        step, first = prepared.step, record[OUTPUT]
-        sources = prepared.input_ids(record)
-        dying = self._last_uses().get(first, ()) if prepared.nbytes >= LARGE else ()
-        operands = list(record[OPERANDS:])
-        for position in prepared.positions:
-            operands[position - OPERANDS] = self.store.values.get(record[position], self._loss)
-        ids = range(first, first + len(step.outputs))
-        separate = self.hardware.has_own_memory
-        try:
-            if prepared.exposes_inputs:
-                for source in sources:
-                    self.store.expose(source)
-            if separate:
-                self._bring_together(prepared, record, operands)
-            results = self._compute(prepared, first, operands, dying, receive)
-            for id, result in zip(ids, results, strict=True):
-                self.store.put(id, result, sources, on_host=separate and (step.on_host or _is_text(result)))
-                sources.append(id)
-            if step.is_upload:
-                self.store.note_upload(first)
+            work, results = self._bind(group)
         except Exception as error:
-            self.hardware.synchronize()  # the error may mean that the device is lost
-            if isinstance(error, CalledOff):
-                failure, here = error.failure, self._prepared.custom.components[step.device].device
-                self.failures.append(self.joint_calls.note_stop(here, first, failure))
-            elif isinstance(error, FailedInside):
-                failure = self._note(error.failure.called_from(step.site, first))
-            else:
-                users = bool(step.custom) and not prepared.kernel.runs_programs
-                failure = self._fail(step, first, operands, diagnose(error, with_stack=users))
-            # Peers should not wait for the end of this batch, and no replay could find these failures again.
-            if failure.call is not None or step.impure:
-                self.joint_calls.alert()
-            for id in ids:
-                self.store.free(id)
-                self.store.put(id, failure)
-        for id in dying:
-            self.store.free(id)
-
-    def _bring_together(self, prepared: Prepared, record: Record, operands: list[Any]) -> None:
-        """On a GPU, copies operands to the side, host or card, on which the op runs."""
-        step = prepared.step
-        if step.op in ("shape", "size"):  # they read no item
+            is_foreseen = isinstance(error, Unsupported)
+            self._count_fallback(group.fusion.name, str(error) if is_foreseen else type(error).__name__, group.ops[0])
+            single = [group.ids[position] for position in getattr(error, "members", ())] or group.ids
+        if single is not None:
+            self._run(group.fallback(single), steps)
             return
-        for position in prepared.positions[: len(prepared.positions) - len(step.late)]:
-            value, on_host = operands[position - OPERANDS], self.store.is_on_host(record[position])
-            if on_host != step.on_host and type(value) is not Failure and not _is_text(value):
-                move = self.transfers.inward if on_host else self.transfers.outward
-                operands[position - OPERANDS] = move(value, HOST_TO_DEVICE if on_host else DEVICE_TO_HOST)
+        with self.recorder.span(group.ops) if self.recorder else nullcontext():
+            try:
+                work()
+                for id, result, sources in results:
+                    store.put(id, result, sources)
+            except Exception as error:  # inputs may be overwritten by now, so there is no second try
+                self._fail(group.ops[0], group.ids[0], [], error, group.outputs)
 
-    def _compute(
-        self, prepared: Prepared, id: int, operands: list[Any], dying: Sequence[int], receive: Receive
-    ) -> Sequence[Any]:
-        step, kernel = prepared.step, prepared.kernel
-        if kernel.handles_failures:
-            return kernel.run(prepared.xp, *operands, **step.attrs)
-        if (failure := self._obstacle(prepared, id, operands)) is not None:
-            return [failure] * len(step.outputs)
-        if step.op == RECEIVE:
-            is_upload = step.is_upload  # cancelling work must not lose data
-            data = receive(id, lambda: id < self.cancel_below and not is_upload, step.attrs.get("source", "its source"))
-            if type(data) is Failure:
-                return [data]
-            if "source" in step.attrs:  # from another device; a user's bytes are never unpickled
-                data = unpack_export(data)
-            results = self.transfers.inward(data, step.attrs.get("direction", HOST_TO_DEVICE), on_host=step.on_host)
-        elif kernel.runs_programs:
-            results = kernel.run(self._runner(id), *operands, **step.attrs)
-        else:
-            results = self._call(prepared, operands, dying)
-            if step.op == "constant":
-                self.transfers.count(HOST_TO_DEVICE, prepared.nbytes)
-        if not isinstance(results, (list, tuple)):
-            (spec,) = step.outputs
-            return [_checked(prepared.xp, results, spec)]
-        return [_checked(prepared.xp, result, spec) for result, spec in zip(results, step.outputs, strict=True)]
+    def _bind(self, group: Group) -> tuple[Any, list[tuple[int, Any, list[int]]]]:
+        """A group's work; and for each output its id, its array, and the input whose buffer that is, if any."""
+        store, fusion = self.store, group.fusion
+        inputs = [store.values.get(id, self._loss) for id in group.inputs]
+        if Failure in map(type, inputs):
+            raise Unsupported("an input failed")
+        if self._is_cancelled(group.ids[0]):
+            raise Unsupported("it was cancelled")
+        if self.hardware.has_own_memory and any(map(store.is_on_host, group.inputs)):
+            raise Unsupported("an input is in host memory")
+        donated = [at for at in group.donors if store.can_overwrite(group.inputs[at], spec_of(inputs[at]))]
+        backend, holders = fusion.backend(tuple(donated))
+        store.memory.require(sum([s.nbytes for s, at in zip(fusion.specs, holders, strict=True) if at not in donated]))
+        results = [
+            (id, inputs[at], [group.inputs[at]]) if at in donated else (id, store.memory.allocate(spec), [])
+            for id, spec, at in zip(group.outputs, fusion.specs, holders, strict=True)
+        ]
+        return backend.bind(inputs, [array for _, array, _ in results], group.immediates), results
 
-    def _obstacle(self, prepared: Prepared, id: int, operands: list[Any]) -> Failure | None:
-        """The failure that keeps an op from running: an input's, a cancellation, or its own refusal."""
-        step = prepared.step
-        if Failure in map(type, operands):
-            return min((x for x in operands if type(x) is Failure), key=lambda failure: failure.precedence)
-        if id in self.joint_calls.stopped:
-            return self.joint_calls.stopped[id]
-        if step.refusal is not None:
-            return self._fail(step, id, [], step.refusal)
-        if prepared.kernel.cancellable and self._is_cancelled(id):
-            return self._fail(step, id, [], diagnose(errors.cancelled()))
-        return None
+    def _count_fallback(self, path: str, reason: str, op: Prepared) -> None:
+        _logger.debug("eagre: %s fell back to the interpreter: %s", path, reason, exc_info=True)
+        if self.recorder is not None:
+            self.recorder.recording.fallbacks[path, reason, op.step.site] += 1
 
-    def _is_cancelled(self, id: int) -> bool:
-        return id < self.cancel_below or (self._call_is_cancelled is not None and self._call_is_cancelled())
+    @cached_property
+    def _frame(self) -> "Executor":
+        """Runs the programs of this one's ops, whose ids are their own."""
+        frame = Executor(self.client, self.hardware)
+        frame.steps, frame.pipeline, frame.transfers = self.steps, self.pipeline, self.transfers
+        return frame
 
-    def _runner(self, id: int) -> Runner:
-        if self._inner is None:
-            self._inner = Executor(self.client, self.hardware)
-            self._inner._prepared, self._inner.transfers = self._prepared, self.transfers
-        self._inner.recorder = self.recorder
-        return Runner(self._inner, lambda: self._is_cancelled(id), self.joint_calls)
+    def _run_programs(self, op: Prepared, record: Record, operands: list[Any], donors: Sequence[int]) -> None:
+        store, frame, first, joint_calls = self.store, self._frame, record[OUTPUT], self.joint_calls
+        joint = operands[-1] if op.step.attrs.get("joint") else None
+        if (cause := joint_calls.cause(joint)) is not None:
+            raise CalledOff(cause)
+        frame.recorder = self.recorder
+        frame._call_is_cancelled = lambda: joint_calls.cause(joint) is not None or self._is_cancelled(first)
+        call, inputs = Call(frame.store, partial(frame._execute, op), frame._call_is_cancelled), operands.copy()
+        try:
+            for at, source in ((position - OPERANDS, record[position]) for position in op.positions):
+                if inputs[at] is not store.values[source]:  # it was copied to the GPU
+                    call.store.put(id := next(call.ids), inputs[at])
+                    inputs[at] = id
+                elif hasattr(inputs[at], "dtype"):
+                    inputs[at] = call.hold(store, source)
+            for donor in donors:
+                store.free(donor)
+            for output, held in enumerate(op.kernel.run(call, *inputs, **op.step.attrs), first):
+                if call.store.is_on_host(held) and not is_text(value := call.store.values[held]):
+                    store.put(output, self.transfers.inward(value, HOST_TO_DEVICE))
+                else:
+                    store.take(output, call.store, held)
+        except FailedInside as inside:
+            raise (inside if joint is None else joint_calls.ending(joint, inside.failure)) from None
+        finally:
+            call.store.clear()
 
-    def _call(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
-        step, attrs = prepared.step, {}
-        if step.late:
-            operands, late = operands[: -len(step.late)], operands[-len(step.late) :]
-            attrs = {name: _as_attribute(v) for name, v in zip(step.late, late, strict=True)}
-        if prepared.takes_buffer:
-            attrs["out"] = self._output_buffer(prepared, operands, dying)
-        elif not (step.on_host or prepared.kernel.may_view):  # those may take none of the device's memory
-            self.store.memory.require(prepared.nbytes)
-        return prepared.call(*operands, **attrs)
-
-    def _output_buffer(self, prepared: Prepared, operands: list[Any], dying: Sequence[int]) -> Any:
-        """A dying input that the kernel may overwrite, else a buffer from the pool."""
-        spec = prepared.step.outputs[0]
-        for id in dying:
-            if self.store.can_overwrite(id, spec):
-                value = self.store.values[id]
-                if any(value is operand for operand in operands[: prepared.kernel.overwrites]):
-                    return value
-        self.store.memory.require(prepared.nbytes)
-        return self.store.memory.allocate(spec)
-
-    def _last_uses(self) -> dict[int, list[int]]:
-        if self._dying is None:  # only batches with a large op pay for the scan
-            self._dying = last_uses(self._entries, self._prepared)
-        return self._dying
-
-    def _fail(self, step: Step, id: int, operands: list[Any], diagnosis: Diagnosis) -> Failure:
-        error_type, message, cause_type, stack = diagnosis
-        failure = Failure(self.client, id, error_type, message, step.op, step.device, step.site, cause_type, stack)
-        if (component := self._prepared.custom.components.get(step.device)) is not None:
-            failure = replace(failure, device=component.device, component=str(component))
-        if step.op == collectives.AGREE:  # its own name and operands would tell a user nothing
-            failure = replace(failure, op=step.attrs["collective"])
-        elif inputs := [str(spec_of(operand)) for operand in operands if hasattr(operand, "dtype")]:
-            failure = replace(failure, message=f"{message}; inputs: {', '.join(inputs)}")
-        return self._note(failure)
-
-    def _note(self, failure: Failure) -> Failure:
-        if failure.error_type is errors.ResourceExhaustedError and self._call_is_cancelled is None:
-            failure = replace(failure, usage=self._largest_values())
-        # The user asked for a cancellation, so it needs no report; but it does end a program.
-        if failure.error_type is not errors.CancelledError or self._call_is_cancelled is not None:
-            self.failures.append(failure)
-        else:
-            self.progress.note_cancelled(failure.id)
-        return failure
-
-
-def _receive_nothing(id: int, is_cancelled: Callable[[], bool], source: str) -> Any:
-    raise errors.UnavailableError(f"a program cannot receive a value from {source}")
-
-
-def _as_attribute(value: Any) -> Any:
-    if value.dtype.kind not in "iu" or value.ndim > 1:
-        raise ValueError(f"a shape or axis must be an integer scalar or vector, not {spec_of(value)}")
-    return tuple(value.tolist()) if value.ndim else int(value)
-
-
-def _is_text(value: Any) -> bool:
-    return type(value) is np.ndarray and value.dtype.kind == "T"
-
-
-def _checked(xp: Any, result: Any, predicted: Spec) -> Any:
-    if not (type(result) is np.ndarray and result.dtype.hasobject):  # strings and variants are NumPy's everywhere
-        result = xp.asarray(result, dtype=predicted.dtype if type(result) is str else None)
-    if (result.dtype, result.shape) != predicted and not predicted.admits(spec_of(result)):
-        raise ValueError(f"the result is {spec_of(result)}, but {predicted} was declared")
-    return result
+    def _execute(self, op: Prepared, program: Program) -> None:
+        if id(program) not in op.plans:  # the op keeps the program alive
+            op.plans[id(program)] = self.pipeline.plan_program(program)
+        self._run(*op.plans[id(program)])
+        if self.failures:
+            failure, self.failures = self.failures[0], []
+            raise FailedInside(failure)

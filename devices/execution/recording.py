@@ -1,20 +1,19 @@
 """Times a client's ops on a device, and follows its memory and transfers, while a profile is open."""
 
-from __future__ import annotations
-
 import time
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
-from operator import itemgetter, length_hint
+from operator import itemgetter
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from eagre.devices.backends.hardware import Hardware
 from eagre.devices.backends.transfers import DIRECTIONS
-from eagre.devices.protocol.instructions import STEP, Entry
-
-if TYPE_CHECKING:  # a client imports this module too, and must start quickly
-    from eagre.devices.backends.hardware import Hardware
+from eagre.devices.protocol.failures import Site
+from eagre.devices.protocol.instructions import STEP
 
 MAX_SPANS = 200_000  # for the timeline; the totals count every op
 _MAX_POINTS = 16_384
@@ -54,6 +53,7 @@ class Recording:
         self.memory = Series(now, memory)
         self.transferred = {direction: Series(now, 0) for direction in DIRECTIONS}
         self.transfers = dict.fromkeys(DIRECTIONS, 0)
+        self.fallbacks: Counter[tuple[str, str, Site]] = Counter()  # by the fast path that gave up, reason and line
 
 
 class Recorder:
@@ -62,25 +62,36 @@ class Recorder:
         self._inside = 0  # the time of the ops that the running op has called
         self.recording = Recording(hardware.memory.current)
 
-    def timed(self, entries: Sequence[Entry], remaining: Iterator[Entry]) -> Iterator[Any]:
-        """Passes an executor its entries, so an op's time is that until it asks for the next."""
-        memory, series = self._hardware.memory, self.recording.memory
-        for entry in remaining:
-            if isinstance(entry, int):
+    def timed(self, plan: Sequence[Any], steps: Any) -> Iterator[Any]:
+        """Passes an executor its plan, so an op's time is that until it asks for the next. Groups it times itself."""
+        for entry in plan:
+            if (op := steps[entry[STEP]] if type(entry) is tuple else getattr(entry, "op", None)) is None:
                 yield entry
-                continue
-            position = len(entries) - length_hint(remaining) - 1
-            outer, self._inside, start = self._inside, 0, perf_counter_ns()
-            series.add(start, memory.current)
-            try:
-                yield entry
-            finally:
-                self._hardware.synchronize()
-                end = perf_counter_ns()
-                self._credit(entries[position : len(entries) - length_hint(remaining)], start, end - start)
-                self._inside = outer + end - start
-                series.add(end, memory.current)
-        series.add(perf_counter_ns(), memory.current)
+            else:
+                with self.span([op]):
+                    yield entry
+        self.recording.memory.add(perf_counter_ns(), self._hardware.memory.current)
+
+    @contextmanager
+    def span(self, ops: Sequence[Any]) -> Iterator[None]:
+        """Times prepared steps that run together, which share their time equally."""
+        memory, recording = self._hardware.memory, self.recording
+        outer, self._inside, start = self._inside, 0, perf_counter_ns()
+        recording.memory.add(start, memory.current)
+        try:
+            yield
+        finally:
+            self._hardware.synchronize()
+            end, steps = perf_counter_ns(), recording.steps
+            share = (end - start) // len(ops)
+            for position, op in enumerate(ops):
+                totals = steps.get(op.code) or steps.setdefault(op.code, [len(steps), 0, 0])
+                totals[1] += 1
+                totals[2] += share - self._inside
+                if len(recording.spans) < 3 * MAX_SPANS:
+                    recording.spans.extend((totals[0], start + position * share, share))
+            self._inside = outer + end - start
+            recording.memory.add(end, memory.current)
 
     def finish(self) -> Recording:
         self.recording.end = perf_counter_ns()
@@ -90,16 +101,3 @@ class Recorder:
         series = self.recording.transferred[direction]
         series.add(perf_counter_ns(), series.last + nbytes)
         self.recording.transfers[direction] += 1
-
-    def _credit(self, done: Sequence[Entry], start: int, duration: int) -> None:
-        """Ops that ran fused, block by block, share their time equally."""
-        steps, spans = self.recording.steps, self.recording.spans
-        codes = [entry[STEP] for entry in done if not isinstance(entry, int)]
-        share = duration // len(codes)
-        for code in codes:
-            totals = steps.get(code) or steps.setdefault(code, [len(steps), 0, 0])
-            totals[1] += 1
-            totals[2] += share - self._inside
-            if len(spans) < 3 * MAX_SPANS:
-                spans.extend((totals[0], start, share))
-            start += share

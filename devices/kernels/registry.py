@@ -20,7 +20,6 @@ class Kernel:
     may_view: bool = False  # its result may need no memory of its own
     cancellable: bool = True
     handles_failures: bool = False  # is given failed inputs, and passes them on itself
-    runs_programs: bool = False  # takes a `Runner` in place of the array module
     per_component: bool = False  # on a parallel device it takes `component=`, which says where it runs
     bind: Callable[..., Callable[..., Any]] | None = None  # a ufunc's call for given operand types
 

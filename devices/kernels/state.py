@@ -10,7 +10,7 @@ from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.specs import Spec, spec_of
 
 
-@kernel(WITH_VARIANTS, handles_failures=True)
+@kernel(WITH_VARIANTS, may_view=True, handles_failures=True)
 def assign(xp: Module, current: Any, good: Any, new: Any, *, spec: Spec, fresh: bool) -> list[Any]:
     """A failure sticks to `current`, unless the variable is `fresh`: new, or just cleared."""
     spoiled = type(current) is Failure and not fresh

@@ -1,4 +1,4 @@
-"""A device's memory: exact accounts, who owns each buffer, and a pool of buffers to use again."""
+"""A device's memory: exact accounting, who owns each buffer, and a pool of buffers to use again."""
 
 import ctypes
 from collections import Counter
@@ -10,7 +10,6 @@ from eagre.devices.protocol.errors import ResourceExhaustedError
 from eagre.devices.protocol.specs import Spec
 
 LARGE = 64 * 1024  # below this, malloc is as quick as a pool
-CACHED = 4 << 20  # up to this size, the few arrays of a loop stay in the cache
 _POOL_BUFFERS = 64
 _POOL_SIZES = 4096
 _POOL_SHARE = 8  # the pool keeps at most this fraction of the limit
@@ -30,7 +29,7 @@ def keep_freed_pages() -> None:
 class Buffer:
     """An allocation, and the number of values that are it or views of it."""
 
-    __slots__ = ("nbytes", "on_host", "owners", "reusable", "root", "upload")
+    __slots__ = ("nbytes", "on_host", "owners", "reusable", "root", "undo", "upload")
 
     def __init__(self, root: Any, nbytes: int, *, reusable: bool, on_host: bool = False) -> None:
         self.root = root
@@ -39,6 +38,7 @@ class Buffer:
         self.reusable = reusable  # false once anything outside the executor may hold or share it
         self.owners = 0
         self.upload: int | None = None  # the id under which it came from the client, who still has a copy
+        self.undo: Any = None  # while it is a variable's and an op may write into it: the log of those writes
 
 
 def root_of(array: Any) -> Any:
@@ -48,8 +48,8 @@ def root_of(array: Any) -> Any:
     return array
 
 
-def is_sliver(view_bytes: int, buffer_bytes: int) -> bool:
-    """Whether a view is copied, so that it does not keep its whole buffer alive."""
+def is_worth_copying(view_bytes: int, buffer_bytes: int) -> bool:
+    """Whether a view is so small a part of its buffer that a copy is kept, and the buffer can be freed."""
     return 2 * view_bytes < buffer_bytes
 
 
@@ -91,7 +91,8 @@ class Memory:
 
     def allocate(self, spec: Spec) -> Any:
         """An uninitialized C-ordered array, in a pooled buffer if one has the size."""
-        nbytes = spec.nbytes
+        if (nbytes := spec.nbytes) < LARGE:
+            return np.empty(spec.shape, spec.dtype)
         if len(self._lent) > _POOL_SIZES:
             self._lent.clear()
         self._lent[nbytes] += 1

@@ -1,9 +1,9 @@
 """The values that one client keeps on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from eagre.devices.memory.allocator import LARGE, Buffer, Memory, is_sliver, root_of
+from eagre.devices.memory.allocator import LARGE, Buffer, Memory, is_worth_copying, root_of
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.specs import Spec, spec_of
 
@@ -20,7 +20,7 @@ class Store:
         """Keeps a result, which may be a view of the value of any id in `sources`."""
         if type(value) is not Failure:
             root = value if value.base is None else root_of(value)
-            if is_sliver(value.nbytes, root.nbytes):
+            if is_worth_copying(value.nbytes, root.nbytes):
                 value = root = value.copy()
             buffer = self._buffer_around(root, sources)
             if buffer is None and on_host:
@@ -34,11 +34,39 @@ class Store:
                 self.buffers[id] = buffer
         self.values[id] = value
 
+    def put_all(
+        self,
+        first: int,
+        values: Sequence[Any],
+        sources: Sequence[int] = (),
+        on_host: Callable[[Any], bool] = lambda value: False,
+    ) -> None:
+        """Keeps an op's results under consecutive ids. Each may be a view of a source, or of an earlier one."""
+        arrays = [(source, self.values.get(source)) for source in sources]
+        owners = {id(root_of(array)): [source] for source, array in arrays if hasattr(array, "base")}
+        for output, value in enumerate(values, first):
+            if type(value) is Failure:
+                self.values[output] = value
+            else:
+                self.put(output, value, owners.get(id(root_of(value)), ()), on_host=on_host(value))
+                owners.setdefault(id(root_of(self.values[output])), [output])
+
+    def link(self, id: int, origin: "Store", source: int) -> None:
+        """Becomes another owner of an array in another store."""
+        self.values[id] = origin.values[source]
+        buffer = self.buffers[id] = origin.buffers.get(source) or origin._add_buffer(source)
+        buffer.owners += 1
+
+    def take(self, id: int, origin: "Store", source: int) -> None:
+        """Moves a value here from another store."""
+        self.values[id] = origin.values.pop(source)
+        if source in origin.buffers:
+            self.buffers[id] = origin.buffers.pop(source)
+
     def borrow(self, id: int, value: Any) -> None:
-        """Holds a program's input, which its caller owns and has accounted for."""
+        """Holds a number, or an array that no store owns. It takes no memory here, and is never overwritten."""
         self.values[id] = value
-        is_array = hasattr(value, "dtype")  # else a random draw's seed or counter
-        buffer = self.buffers[id] = Buffer(root_of(value) if is_array else value, 0, reusable=False)
+        buffer = self.buffers[id] = Buffer(root_of(value) if hasattr(value, "base") else value, 0, reusable=False)
         buffer.owners = 1
 
     def clear(self) -> None:
@@ -48,10 +76,11 @@ class Store:
     def is_on_host(self, id: int) -> bool:
         return id in self.buffers and self.buffers[id].on_host
 
-    def expose(self, id: int) -> None:
-        """Users' code has seen this value and may keep it, so its buffer must never be written again."""
-        if id in self.buffers:
-            self.buffers[id].reusable = False
+    def expose(self, *ids: int) -> None:
+        """Other code has seen these values and may keep them, so their buffers must never be written again."""
+        for id in ids:
+            if id in self.buffers:
+                self.buffers[id].reusable = False
 
     def note_upload(self, id: int) -> None:
         """Its buffer stays as it came, so that no checkpoint need copy it, under whatever id it lives on."""
@@ -66,10 +95,10 @@ class Store:
         elif value is not None:
             self.memory.current -= value.nbytes
 
-    def can_overwrite(self, id: int, spec: Spec) -> bool:
-        """Whether a result of this spec may be written over a value that is about to be freed."""
+    def can_overwrite(self, id: int, spec: Spec, others: int = 0) -> bool:
+        """Whether a result of this spec may be written over a dying value, ignoring this many other owners."""
         buffer = self.buffers.get(id)
-        if buffer is None or buffer.owners > 1 or not buffer.reusable:
+        if buffer is None or buffer.owners > 1 + others or not buffer.reusable:
             return False
         value = self.values[id]
         # Only a whole buffer in C order, as a fresh result has: layout decides the order of later sums, and their bits.
@@ -81,10 +110,13 @@ class Store:
                 if buffer.root is root:
                     return buffer
             elif source in self.values and self.values[source] is root:
-                buffer = self.buffers[source] = Buffer(root, root.nbytes, reusable=False)
-                buffer.owners = 1
-                return buffer
+                return self._add_buffer(source)
         return None
+
+    def _add_buffer(self, id: int) -> Buffer:
+        buffer = self.buffers[id] = Buffer(self.values[id], self.values[id].nbytes, reusable=False)
+        buffer.owners = 1
+        return buffer
 
 
 def _is_writable_in_c_order(array: Any) -> bool:

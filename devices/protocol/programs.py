@@ -1,11 +1,21 @@
-"""A program: one device's part of a traced function, which a single instruction calls."""
+"""A program: ops for one device, with numbered inputs and outputs. A traced function travels as programs."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from eagre.devices.protocol.instructions import Role, Step
 from eagre.devices.protocol.specs import Spec
 
-CALL, COND, WHILE, FUSED = "function call", "cond", "while_loop", "fused kernel"
+CALL, COND, WHILE, FUSED = "function call", "cond", "while_loop", "fused kernel"  # the ops that run programs
+
+
+def last_uses(uses: Sequence[Iterable[int]], freed: Iterable[int]) -> list[set[int]]:
+    """For each op, given the ids that it reads or makes: those in `freed` that no later op uses. They *die* there."""
+    remaining, dying = set(freed), []
+    for ids in reversed(uses):
+        dying.append(remaining.intersection(ids))
+        remaining -= dying[-1]
+    return dying[::-1]
 
 
 class Instruction(NamedTuple):
@@ -32,13 +42,12 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
 
-    def last_uses(self) -> dict[int, list[int]]:
-        """For each instruction, by its output id, the values that are not needed after it."""
-        needed = {*self.outputs, *range(len(self.inputs))}  # the inputs are only borrowed
-        dying: dict[int, list[int]] = {}
-        for instruction in reversed(self.instructions):
-            for id in (*instruction.output_ids, *instruction.input_ids):
-                if id not in needed:
-                    needed.add(id)
-                    dying.setdefault(instruction.output, []).append(id)
-        return dying
+    @property
+    def temporaries(self) -> set[int]:
+        """The values that it makes and does not return."""
+        return {id for instruction in self.instructions for id in instruction.output_ids}.difference(self.outputs)
+
+    def last_uses(self, donated: Iterable[int] = ()) -> list[set[int]]:
+        """The values that die at each instruction. Inputs stay with the caller, unless they are `donated`."""
+        uses = [(*instruction.input_ids, *instruction.output_ids) for instruction in self.instructions]
+        return last_uses(uses, self.temporaries.union(donated))

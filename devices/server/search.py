@@ -6,22 +6,20 @@ variable's earlier value, is not blamed.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagre.devices.execution.calls import entering_loop, next_counter, truth
 from eagre.devices.execution.executor import Executor
-from eagre.devices.execution.prepared import PreparedSteps
-from eagre.devices.kernels.elementwise import UFUNCS
+from eagre.devices.execution.prepared import Prepared
 from eagre.devices.memory.store import Store
-from eagre.devices.protocol import errors, pickling
+from eagre.devices.protocol import errors
+from eagre.devices.protocol.control_flow import truth
 from eagre.devices.protocol.dtypes import INEXACT, dtype_name
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Record, Role, Step
 from eagre.devices.protocol.network import Network
-from eagre.devices.protocol.programs import CALL, COND, FUSED, WHILE, Program
+from eagre.devices.protocol.programs import FUSED, Program
 from eagre.devices.server.imports import Imports
 from eagre.devices.server.search_messages import DROPPED, Finding, SearchRequest, SearchSetup, earliest
 from eagre.devices.server.snapshots import restore
@@ -46,12 +44,9 @@ class Search:
         self._owner, self._network, self._imports = owner, network, Imports(network)
         self._definitions, self._saved, self._cancelled, self._nan_only = setup
         self._executor = Executor(owner.client, owner.hardware)
-        self._executor.define(self._definitions)
-        self._ufuncs = PreparedSteps(owner.hardware)
+        self._executor.steps.custom.define(self._definitions)
         self._cells: dict[int, _Cell] = {}
-        self._steps: dict[bytes, Step] = {}
-        self._programs: dict[str, Program] = {}
-        self._listings: dict[int, tuple[list[bytes], dict[int, list[int]]]] = {}  # by the id of a program
+        self._programs: dict[int, tuple[Program, list[Prepared], list[set[int]]]] = {}  # by their `id`
         self._position = 0
 
     @np.errstate(all="ignore")
@@ -76,19 +71,18 @@ class Search:
             memory.peak = peak
 
     def _replay(self, record: Record) -> Sequence[_Cell]:
-        code, id = record[STEP], record[OUTPUT]
-        step = self._steps.get(code) or self._steps.setdefault(code, Step.decode(code))
-        self._record, self._step = record, step
+        op, id = self._executor.steps[record[STEP]], record[OUTPUT]
+        self._record, self._step = record, (step := op.step)
         pairs = zip(step.roles, record[OPERANDS:], strict=True)
         operands = [self._cell(operand) if role is Role.VALUE else operand for role, operand in pairs]
         if id in self._cancelled:
             return [_Cell(Failure(self._owner.client, id, errors.CancelledError, ""), None)] * len(step.outputs)
         if step.op == RECEIVE:
-            return [self._received(code, step, operands, id)]
+            return [self._received(op, operands, id)]
         if step.op == "assign":
             current, good, new = operands
             return [current if _failed(current) and not step.attrs["fresh"] else new, good if _failed(new) else new]
-        return self._evaluate(code, step, operands)
+        return self._evaluate(op, operands)
 
     def _cell(self, id: int) -> _Cell:
         if id not in self._cells:  # it was made before the ops that are replayed
@@ -126,30 +120,33 @@ class Search:
     def _gap(self, id: int, why: str) -> Finding:
         return Finding((True, -id, 0), self._request.device, gap=why)
 
-    def _received(self, code: bytes, step: Step, operands: list[Any], id: int) -> _Cell:
-        (cell,) = self._compute(code, step, operands, self._request.inherited.get(id))
-        return self._met(id, cell, cell.finding) if step.roles[0] is Role.REMOTE else self._examined(step, [], cell)
+    def _received(self, op: Prepared, operands: list[Any], id: int) -> _Cell:
+        (cell,) = self._compute(op, operands, self._request.inherited.get(id))
+        return (
+            self._met(id, cell, cell.finding) if op.step.roles[0] is Role.REMOTE else self._examined(op.step, [], cell)
+        )
 
-    def _evaluate(self, code: bytes, step: Step, operands: list[Any]) -> Sequence[_Cell]:
+    def _evaluate(self, op: Prepared, operands: list[Any]) -> Sequence[_Cell]:
         """An op's outputs. Operands are cells, or immediates."""
-        if self._is_cancelled():
-            raise errors.cancelled()
-        inputs = [operand for operand in operands if type(operand) is _Cell]
+        self._check_cancelled()
+        step, inputs = op.step, [operand for operand in operands if type(operand) is _Cell]
         finding, count = _earliest(inputs), len(step.outputs)
         if failed := next(filter(_failed, inputs), None):
             return [_Cell(failed.value, finding)] * count
         if step.custom and step.custom not in self._definitions:
             return [_Cell(None, finding or self._gap(self._record[OUTPUT], DROPPED))] * count
-        if step.op in (CALL, COND, WHILE):
+        if op.runs_programs and step.op != FUSED:
+            runner = _Runner(self._call, operands)
             try:
-                return self._control(step, operands)
+                outputs = op.kernel.run(runner, *operands, **step.attrs)
             except _CallFailed as stop:
-                return [stop.cell] * count
+                outputs = [stop.cell] * count
+            return [cell._replace(finding=earliest([cell.finding, runner.finding])) for cell in outputs]
         if any(cell.value is None for cell in inputs):
             return [_Cell(None, finding)] * count
         if step.impure:
             return self._not_run(step, operands, finding)
-        outputs = self._compute(code, step, operands, finding)
+        outputs = self._compute(op, operands, finding)
         if step.op == FUSED and not any(map(_failed, outputs)):  # op by op it names the op, but may round otherwise
             findings = (cell.finding for cell in self._call(step.attrs["body"], operands))
             outputs = [cell._replace(finding=finding) for cell, finding in zip(outputs, findings, strict=True)]
@@ -164,16 +161,16 @@ class Search:
         rank, inner = (False, self._record[OUTPUT], self._position), None if step is self._step else step
         return cell._replace(finding=Finding(rank, self._request.device, detail, self._record, inner))
 
-    def _compute(self, code: bytes, step: Step, operands: list[Any], finding: Finding | None) -> list[_Cell]:
+    def _compute(self, op: Prepared, operands: list[Any], finding: Finding | None) -> list[_Cell]:
         """Runs an op on an executor that only borrows its inputs, and reports its failures to nobody."""
         executor, store, first = self._executor, self._executor.store, len(operands)
-        record, values = [0, code, first, *operands], {}
-        for id, (role, operand) in enumerate(zip(step.roles, operands, strict=True)):
+        record, values = [0, op.code, first, *operands], {}
+        for id, (role, operand) in enumerate(zip(op.step.roles, operands, strict=True)):
             if role is Role.VALUE:
                 record[OPERANDS + id], values[id] = id, operand.value if type(operand) is _Cell else operand
-        if step.op in UFUNCS and not step.custom and (quick := self._ufuncs[code].quick) is not None:
-            with suppress(Exception):  # the executor finds out why
-                return [_Cell(quick(values, tuple(record)), finding)]
+        if op.inline is not None:
+            with suppress(Exception):  # it happens again below, where the interpreter explains it
+                return [_Cell(op.inline(values, tuple(record)), finding)]
         for id, value in values.items():
             store.borrow(id, value)
             store.buffers[id].on_host = type(operands[id]) is _Cell and operands[id].on_host
@@ -181,8 +178,8 @@ class Search:
             executor.run([tuple(record)], self._receive_current)
             if executor.failures and (failure := executor.failures[0]).error_type in _CIRCUMSTANCES:
                 gap = self._gap(self._record[OUTPUT], f"an op could not be run again. {failure.exception()}")
-                return [_Cell(None, earliest([finding, gap]))] * len(step.outputs)
-            return [_taken(store, id, finding) for id in range(first, first + len(step.outputs))]
+                return [_Cell(None, earliest([finding, gap]))] * len(op.step.outputs)
+            return [_taken(store, id, finding) for id in range(first, first + len(op.step.outputs))]
         finally:
             executor.failures.clear()
             store.clear()
@@ -190,45 +187,46 @@ class Search:
     def _receive_current(self, id: int, is_cancelled: Callable[[], bool], source: str) -> Any:
         return self._imports.receive(self._request.sources, self._record[OUTPUT], self._is_cancelled, source)
 
+    def _check_cancelled(self) -> None:
+        if self._is_cancelled():
+            raise errors.cancelled()
+
     def _is_cancelled(self) -> bool:
         return self._request.ticket < self._owner.cancel_below
 
-    def _control(self, step: Step, operands: list[Any]) -> list[_Cell]:
-        attrs = step.attrs
-        if step.op == CALL:
-            key = str(step.custom)
-            if key not in self._programs:
-                self._programs[key] = pickling.unpack(self._definitions[key]).program
-            return self._call(self._programs[key], operands[: len(self._programs[key].inputs)])
-        if step.op == COND:
-            predicate, *inputs = operands
-            branch = attrs["if_true" if _decided(predicate, inputs) else "if_false"]
-            return list(map(partial(_after, predicate), self._call(branch.program, inputs)))
-        values, count = entering_loop(operands, attrs["counters"]), attrs["count"]
-        while True:
-            (predicate,) = self._call(attrs["test"].program, values)
-            values[:count] = map(partial(_after, predicate), values[:count])
-            if not _decided(predicate, values):
-                return values[:count]
-            if self._is_cancelled():
-                raise errors.cancelled()
-            values[:count] = self._call(attrs["body"].program, values)
-            for position in attrs["counters"]:
-                values[position] = next_counter(values[position])
-
     def _call(self, program: Program, inputs: Sequence[Any]) -> list[_Cell]:
-        if id(program) not in self._listings:  # a step or `_programs` keeps it alive
-            self._listings[id(program)] = [each.step.encode() for each in program.instructions], program.last_uses()
-        (codes, dying), cells = self._listings[id(program)], dict(enumerate(inputs))
-        for code, (step, output, operands) in zip(codes, program.instructions, strict=True):
+        self._check_cancelled()  # a loop's programs may have no ops
+        if id(program) not in self._programs:
+            ops = [self._executor.steps[step.encode()] for step, _, _ in program.instructions]
+            self._programs[id(program)] = program, ops, program.last_uses()
+        (_, ops, last_uses), cells = self._programs[id(program)], dict(enumerate(inputs))
+        for op, (step, output, operands), dying in zip(ops, program.instructions, last_uses, strict=True):
             given = [cells[x] if role is Role.VALUE else x for role, x in zip(step.roles, operands, strict=True)]
-            outputs = self._evaluate(code, step, given)
+            outputs = self._evaluate(op, given)
             if _failed(outputs[0]):
                 raise _CallFailed(outputs[0])
             cells.update(enumerate(outputs, output))
-            for dead in dying.get(output, ()):
+            for dead in dying:
                 del cells[dead]
         return [cells[output] for output in program.outputs]
+
+
+class _Runner:
+    """Runs control flow on cells. What decided a branch or a loop counts as an input of its results."""
+
+    def __init__(self, call: Callable[[Program, Sequence[Any]], list[_Cell]], inputs: Sequence[Any]) -> None:
+        self._call, self._inputs = call, inputs
+        self.finding: Finding | None = None
+
+    def run(self, program: Program, inputs: Sequence[Any], donated: int) -> list[_Cell]:
+        self._inputs = inputs
+        return self._call(program, inputs)
+
+    def holds(self, predicate: _Cell) -> bool:
+        self.finding = earliest([self.finding, predicate.finding])
+        if predicate.value is None or predicate.value.size != 1:
+            raise _CallFailed(_Cell(None, _earliest(self._inputs)))
+        return truth(predicate.value)
 
 
 def _taken(store: Store, id: int, finding: Finding | None = None) -> _Cell:
@@ -247,17 +245,6 @@ def _is_found(finding: Finding | None) -> bool:
 def _earliest(cells: Sequence[Any]) -> Finding | None:
     findings = [cell.finding for cell in cells if type(cell) is _Cell and cell.finding]
     return earliest(findings) if findings else None
-
-
-def _after(predicate: _Cell, cell: _Cell) -> _Cell:
-    """What decided a branch or a loop is behind its results."""
-    return cell if predicate.finding is None else cell._replace(finding=_earliest([predicate, cell]))
-
-
-def _decided(predicate: _Cell, inputs: Sequence[Any]) -> bool:
-    if predicate.value is None or predicate.value.size != 1:
-        raise _CallFailed(_Cell(None, _earliest([predicate, *inputs])))
-    return truth(predicate.value)
 
 
 def _nonfinite(value: Any, nan_only: bool) -> str | None:

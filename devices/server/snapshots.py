@@ -136,7 +136,7 @@ def _as_bytes(array: Any) -> Any:
 
 
 def restore(executor: Executor, network: Network, snapshot: Snapshot) -> None:
-    executor.define(snapshot.kernels or {})
+    executor.steps.custom.define(snapshot.kernels or {})
     by_key: dict[int, list[tuple[int, View]]] = {}
     for number, view in snapshot.values.items():
         if isinstance(view, View):

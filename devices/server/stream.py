@@ -55,11 +55,11 @@ class Stream:
     def _execute(self, batch: Batch, sources: dict[int, Source]) -> None:
         self._progress.begin(batch.number)
         if batch.definitions:
-            self.executor.define(batch.definitions)
+            self.executor.steps.custom.define(batch.definitions)
         self.executor.run(batch.entries, partial(self.imports.receive, sources))
         self._progress.end()
         for key in batch.forgotten:
-            self.executor.forget(key)
+            self.executor.steps.forget(key)
         if self.imports.renewals:
             self.imports.finish(batch.number)
 

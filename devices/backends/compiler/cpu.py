@@ -1,7 +1,8 @@
 """Compiles a loop with Numba, and runs it over a device's threads."""
 
 import math
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numba
@@ -14,7 +15,6 @@ from eagre.devices.backends.compiler.formulas import DTYPES, type_name
 from eagre.devices.backends.compiler.loops import Loop
 from eagre.devices.backends.compiler.primitives import PRIMITIVES
 from eagre.devices.backends.workers import Workers
-from eagre.devices.memory.allocator import LARGE, Memory
 from eagre.devices.protocol.programs import Program
 
 _SHARE_ITEMS = 1 << 18  # fewer are done sooner than another thread wakes
@@ -47,20 +47,22 @@ def compile_source(source: str) -> Any:
 
 
 class CpuKernel:
-    def __init__(self, body: Program, memory: Memory, workers: Workers) -> None:
+    def __init__(self, body: Program, workers: Workers) -> None:
         self._loop = loop = Loop(body)
-        self._memory, self._workers = memory, workers
+        self._workers = workers
         self._function = compile_source(cpu_source(loop))
         self._constants = (*map(np.uint64, loop.sizes), *loop.scalars)
-        self._outputs = [(spec, spec.nbytes >= LARGE) for spec in loop.stored.values()]
         self._tiles = tile_count(loop)
         self._shares = min(self._tiles, loop.size // _SHARE_ITEMS)
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], immediates: Sequence[Any]) -> Callable[[], None]:
+        """No output may be an input's buffer: the vectorised loop runs only on arrays that do not overlap."""
+        return partial(self._run, inputs, outputs)
+
+    def _run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         loop, tiles, shares = self._loop, self._tiles, self._shares
-        # An output never takes an input's buffer: the vectorised loop runs only on arrays that do not overlap.
-        outputs = [self._memory.allocate(s) if large else np.empty(s.shape, s.dtype) for s, large in self._outputs]
-        arrays = [array.ravel() for array in (*inputs, *outputs)]  # copies an input that is not in C order
+        loop.check(inputs)
+        arrays = [x.ravel() for x in (*inputs, *outputs[: len(loop.stored)])]  # copies an input that is not in C order
         if loop.fold:
             arrays.append(np.empty(tiles, loop.fold.dtype))
         arguments = (*arrays, *self._constants)
@@ -73,4 +75,5 @@ class CpuKernel:
             self._workers.share(work, range(shares))
         else:
             self._function(*arguments, 0, tiles)
-        return [*outputs, loop.finish(arrays[-1])] if loop.fold else outputs
+        if loop.fold:
+            outputs[-1][...] = loop.finish(arrays[-1])

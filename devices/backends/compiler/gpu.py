@@ -1,6 +1,7 @@
 """Compiles a loop with CuPy, and launches it."""
 
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import cupy
@@ -25,11 +26,15 @@ class GpuKernel:
         self._constants = (*map(np.uint64, [loop.extent, *loop.sizes] if loop.fold else loop.sizes), *loop.scalars)
         self._grid = (block_count(loop),)
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], immediates: Sequence[Any]) -> Callable[[], None]:
+        return partial(self._run, inputs, outputs)
+
+    def _run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         loop = self._loop
-        outputs = [cupy.empty(spec.shape, spec.dtype) for spec in loop.stored.values()]
-        arrays = [x if x.flags.c_contiguous else x.copy(order="C") for x in inputs] + outputs
+        loop.check(inputs)
+        arrays = [x if x.flags.c_contiguous else x.copy(order="C") for x in (*inputs, *outputs[: len(loop.stored)])]
         if loop.fold:
             arrays.append(cupy.empty(tile_count(loop), loop.fold.dtype))
         self._function(self._grid, (THREADS,), (*arrays, *self._constants))
-        return [*outputs, loop.finish(arrays[-1])] if loop.fold else outputs
+        if loop.fold:
+            outputs[-1][...] = loop.finish(arrays[-1])

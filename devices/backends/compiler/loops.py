@@ -4,6 +4,7 @@ Sizes and Python scalars are arguments of the kernel, so its source does not cha
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from eagre.devices.backends.compiler.formulas import Fold, as_scalar, cast, fold_of, formula_of, type_name
@@ -24,7 +25,7 @@ class Input(NamedTuple):
 
 class Loop:
     def __init__(self, body: Program) -> None:
-        last = body.instructions[-1]
+        self._specs, last = body.inputs, body.instructions[-1]
         self.fold: Fold | None = fold_of(last.step)
         elementwise = body.instructions[:-1] if self.fold else body.instructions
         shape = elementwise[0].step.outputs[0].shape
@@ -43,6 +44,12 @@ class Loop:
             self.start = self._scalar(self.fold.start)
             item = cast(f"v{last.operands[0]}", source.dtype, self.result.dtype)
             self.folded = cast(item, self.result.dtype, self.fold.dtype)
+
+    def check(self, inputs: Sequence[Any]) -> None:
+        """Compiled code checks no bounds."""
+        for array, spec in zip(inputs, self._specs, strict=True):
+            if (array.dtype, array.shape) != spec:
+                raise ValueError(f"the kernel was compiled for an input of {spec}")
 
     def offset(self, varies: tuple[bool, ...], indices: list[str]) -> str:
         """Where in an input the item with these indices is."""

@@ -5,10 +5,12 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from eagre.devices.backends.compiler.cpu_source import cpu_source
+from eagre.devices.backends.compiler.cuda_source import cuda_source
+from eagre.devices.backends.compiler.loops import Loop
 from eagre.devices.execution.buffers import assign_buffers
-from eagre.devices.execution.calls import Loaded
 from eagre.devices.protocol.instructions import Role
-from eagre.devices.protocol.programs import Program
+from eagre.devices.protocol.programs import FUSED, Program
 from eagre.engine.transforms.functions.executable import Executable
 from eagre.engine.transforms.functions.graph import Dataflow, Node, Ref
 
@@ -30,21 +32,14 @@ class Computation(NamedTuple):
 
 def _line(id: int, op: str, operands: list[tuple[bool, Any]], attrs: dict[str, Any], specs: Any, suffix: str) -> Line:
     """`operands` says of each whether it is an id."""
-    nested = {name: value for name, value in attrs.items() if isinstance(value, Dataflow | Loaded | Program)}
+    nested = {name: value for name, value in attrs.items() if isinstance(value, Dataflow | Program)}
     shown = [
         f"%{x:d}" if is_id else repr(x) if isinstance(x, int | float | complex) else "..." for is_id, x in operands
     ]
     shown += [f"{k}={v}" for k, v in attrs.items() if k not in (*nested, "precision", "specs", "attributes", "device")]
     text = f"%{id} = {op}({', '.join(shown)}) -> {'; '.join(map(str, specs))}{suffix}"
-    inner = [
-        _traced(value) if isinstance(value, Dataflow) else _program(_unloaded(value), name)
-        for name, value in nested.items()
-    ]
+    inner = [_traced(value) if isinstance(value, Dataflow) else _program(value, name) for name, value in nested.items()]
     return Line(id, op, [int(x) for is_id, x in operands if is_id], text, _text(inner))
-
-
-def _unloaded(program: Loaded | Program) -> Program:
-    return program.program if isinstance(program, Loaded) else program
 
 
 def _node_line(node: Node) -> Line:
@@ -58,17 +53,15 @@ def _traced(flow: Dataflow) -> Computation:
 
 
 def _program(program: Program, name: str, *, gpu: bool = False) -> Computation:
-    sizes, holders, _ = assign_buffers(program)
+    buffers, holders = assign_buffers(program)
     lines = [Line(id, "parameter", [], f"%{id} = parameter -> {spec}") for id, spec in enumerate(program.inputs)]
     for step, id, operands in program.instructions:
         pairs = [(role is Role.VALUE, x) for role, x in zip(step.roles, operands, strict=True)]
         line = _line(id, step.op, pairs, step.attrs, step.outputs, f" in buffer {holders[id]}")
-        if isinstance(body := step.attrs.get("body"), Program):
-            from eagre.devices.backends.compiler import kernel_source
-
-            line = line._replace(detail=line.detail + kernel_source(body, gpu))
+        if step.op == FUSED:
+            line = line._replace(detail=line.detail + (cuda_source if gpu else cpu_source)(Loop(step.attrs["body"])))
         lines.append(line)
-    return Computation(name, lines, list(program.outputs), sizes)
+    return Computation(name, lines, list(program.outputs), [spec.nbytes for spec in buffers])
 
 
 def _optimized(executable: Executable) -> Iterator[Computation]:

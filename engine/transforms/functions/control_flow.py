@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from eagre.devices.execution.calls import entering_loop, next_counter, truth
 from eagre.devices.protocol.components import by_component
+from eagre.devices.protocol.control_flow import CONTROL_FLOW, truth
 from eagre.devices.protocol.errors import InvalidArgumentError
 from eagre.devices.protocol.programs import COND, WHILE
 from eagre.devices.protocol.specs import Spec, merged
@@ -39,23 +39,23 @@ def _holds(predicate: TensorLike) -> bool:
     return truths[0]
 
 
-def _drive_cond(predicate: Tensor, *inputs: Any, if_true: Dataflow, if_false: Dataflow, **attrs: Any) -> list[Tensor]:
-    return executable.run(context(), if_true if _holds(predicate) else if_false, inputs, wait=True)
+class _ClientRunner:
+    """Runs a `cond` or loop whose graphs span devices."""
+
+    holds = staticmethod(_holds)
+
+    def run(self, program: Dataflow, inputs: Sequence[Any], donated: int) -> list[Tensor]:
+        return executable.run(context(), program, inputs, wait=True)
 
 
-def _drive_while(
-    *inputs: Any, test: Dataflow, body: Dataflow, count: int, counters: tuple[int, ...], **attrs: Any
-) -> list[Tensor]:
-    values = entering_loop(inputs, counters)
-    while _holds(executable.run(context(), test, values, wait=True)[0]):
-        values[:count] = executable.run(context(), body, values, wait=True)
-        for position in counters:
-            values[position] = next_counter(values[position])
-    return values[:count]
+def _control_op(name: str) -> Op:
+    def drive(*inputs: Any, specs: Any, device: Any = None, **attrs: Any) -> list[Tensor]:
+        return CONTROL_FLOW[name](_ClientRunner(), *inputs, **attrs)
+
+    return Op(name, declared, scalars="immediate", count=declared_count, any_rank=True, drive=drive)
 
 
-COND_OP = Op(COND, declared, scalars="immediate", count=declared_count, any_rank=True, drive=_drive_cond)
-WHILE_OP = Op(WHILE, declared, scalars="immediate", count=declared_count, any_rank=True, drive=_drive_while)
+COND_OP, WHILE_OP = _control_op(COND), _control_op(WHILE)
 
 
 def _flatten(tree: Any) -> tuple[list[Tensor], Any]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from eagre.devices.execution.calls import Loaded
 from eagre.devices.protocol import pickling
 from eagre.devices.protocol.programs import CALL, Program
 from eagre.devices.protocol.specs import Spec
@@ -91,7 +90,7 @@ def _call_op(program: Program) -> Op:
     for instruction in program.instructions:
         specs.update(zip(instruction.output_ids, instruction.step.outputs, strict=True))
     outputs = [specs[id] for id in program.outputs]
-    packed = pickling.pack(Loaded(program), f"the function {program.name}")
+    packed = pickling.pack(program, f"the function {program.name}")
 
     def rule(*inputs: Spec, **attrs: Any) -> list[Spec]:
         return outputs
@@ -111,13 +110,13 @@ def _call_op(program: Program) -> Op:
 
 def _is_impure(program: Program) -> bool:
     return any(
-        step.impure or any(isinstance(inner, Loaded) and _is_impure(inner.program) for inner in step.attrs.values())
+        step.impure or any(isinstance(inner, Program) and _is_impure(inner) for inner in step.attrs.values())
         for step, _, _ in program.instructions
     )
 
 
 def _compiled(segment: ProgramSegment) -> ProgramSegment:
-    from eagre.devices.backends.compiler import fuse
+    from eagre.devices.execution.grouping import fuse
 
     if not segment.beside.queue.is_gpu:
         _warn_without_numba()

@@ -16,7 +16,7 @@ from eagre.engine.core import pitfalls
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import creation
 from eagre.engine.runtime.scope import current_trace
-from eagre.engine.transforms.functions import compiler_ir, executable, listing, passes
+from eagre.engine.transforms.functions import executable, listing, passes
 from eagre.engine.transforms.functions.signature import Arguments, is_input
 from eagre.engine.transforms.functions.tracing import Trace
 from eagre.engine.transforms.variable import assign_together
@@ -187,6 +187,8 @@ class Function:
 
     def get_compiler_ir(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         """A function of `stage=`, which shows the program for these arguments as text, protobuf or dot."""
+        from eagre.engine.transforms.functions import compiler_ir  # here, to keep `import eagre` quick
+
         call = Arguments(args, kwargs)
         concrete = self._concrete(call)
         kinds = call.input_kinds() + [value.kind for slot in concrete._trace.slots.values() for value in slot.values]

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from eagre.devices.execution.calls import Loaded
 from eagre.devices.protocol.dtypes import bool_
 from eagre.devices.protocol.instructions import Step
 from eagre.devices.protocol.names import DeviceName, parse_name
@@ -137,6 +136,6 @@ class PlacedGraph:
                 if any(placed.driven or placed.queue is not plan.queue for placed in inner.placed):
                     return None
                 whole = inner.segment(inner.placed, list(flow.inputs), list(flow.outputs), plan.kinds[0], token=False)
-                attrs[name] = Loaded(whole.program)
+                attrs[name] = whole.program
         attrs.pop("specs")
         return plan.step._replace(attrs=attrs)

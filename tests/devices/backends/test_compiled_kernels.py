@@ -10,11 +10,11 @@ import pytest
 from device_programs import Device, op_by_op, trace
 
 from eagre.devices.backends import hardware
-from eagre.devices.backends.compiler import fuse, kernel_source
-from eagre.devices.backends.compiler.cuda_source import OPTIONS
+from eagre.devices.backends.compiler.cpu_source import cpu_source
+from eagre.devices.backends.compiler.cuda_source import OPTIONS, cuda_source
 from eagre.devices.backends.compiler.formulas import DTYPES, ELEMENTARY, formula_of
-from eagre.devices.backends.compiler.grouping import MAX_OPS
-from eagre.devices.execution.calls import Loaded
+from eagre.devices.backends.compiler.loops import Loop
+from eagre.devices.execution.grouping import MAX_OPS, fuse
 from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.protocol import errors
 from eagre.devices.protocol.failures import Failure
@@ -34,10 +34,11 @@ def bodies(program):
     return [step.attrs["body"] for step, _, _ in program.instructions if step.op == FUSED]
 
 
-def compiled(program, *arrays, threads=2):
+def compiled(program, *arrays, threads=2, give_ups=()):
     device = Device(threads).put(*arrays)
-    results = device.call(fuse(program))
+    fallbacks, results = device.fallbacks(), device.call(fuse(program))
     assert not device.executor.failures
+    assert [reason for path, reason in fallbacks() if path == "compiled loop"] == list(give_ups)
     return results
 
 
@@ -126,25 +127,26 @@ def test_a_long_chain_is_cut_into_kernels_that_share_their_source():
 
     program = trace(function, X)
     assert len(bodies(fuse(program))) == 3
-    assert len({kernel_source(body, False) for body in bodies(fuse(program))}) == 1
+    assert len({cpu_source(Loop(body)) for body in bodies(fuse(program))}) == 1
     assert_identical(compiled(program, X)[0], function(np, X))
 
 
 def test_the_branches_of_a_condition_are_fused():
     branch, yes = trace(lambda xp, x: x * x + 1.0, X), np.array(True)
     outer = trace(lambda xp, p, x: p * x, yes, X)
-    step = outer.instructions[0].step._replace(op=COND, attrs=dict.fromkeys(("if_true", "if_false"), Loaded(branch)))
+    step = outer.instructions[0].step._replace(op=COND, attrs=dict.fromkeys(("if_true", "if_false"), branch))
     outer = outer._replace(instructions=(Instruction(step, 2, (0, 1)),))
-    assert ops(fuse(outer).instructions[0].step.attrs["if_false"].program) == [["multiply", "add"]]
+    assert ops(fuse(outer).instructions[0].step.attrs["if_false"]) == [["multiply", "add"]]
     assert_identical(compiled(outer, yes, X)[0], X * X + 1)
 
 
 def test_fusing_and_writing_source_import_no_compiler():
     script = """if True:
         import pickle, sys
-        from eagre.devices.backends.compiler import fuse, kernel_source
+        from eagre.devices.backends.compiler import cpu_source, cuda_source, loops
+        from eagre.devices.execution.grouping import fuse
         body = fuse(pickle.load(sys.stdin.buffer)).instructions[0].step.attrs["body"]
-        assert "tanh" in kernel_source(body, True) and "tanh" in kernel_source(body, False)
+        assert "tanh" in cpu_source.cpu_source(loops.Loop(body)) and "tanh" in cuda_source.cuda_source(loops.Loop(body))
         assert not {"numba", "llvmlite", "cupy"} & sys.modules.keys()"""
     program = pickle.dumps(trace(lambda xp, x: xp.tanh(x + 1.0), X))
     assert subprocess.run([sys.executable, "-c", script], input=program, timeout=60).returncode == 0
@@ -286,7 +288,8 @@ def test_without_numba_the_body_runs_with_numpys_bits(monkeypatch):
     monkeypatch.setattr(hardware, "_has_numba", lambda: False)
     arrays = broadcast_inputs()
     program = trace(broadcasting, *(arrays := [array.copy() for array in arrays]))
-    for actual, expected in zip(compiled(program, *arrays), op_by_op(program, *arrays), strict=True):
+    results = compiled(program, *arrays, give_ups=["Numba is not installed"])
+    for actual, expected in zip(results, op_by_op(program, *arrays), strict=True):
         assert_identical(actual, expected)
 
 
@@ -312,6 +315,6 @@ def test_all_generated_cuda_compiles():
         programs.append(trace(lambda xp, x, name=name: xp.apply(name, x + 1), X.astype(dtype)))
     for program in programs:
         (body,) = bodies(fuse(program))
-        source = kernel_source(body, gpu=True)
+        source = cuda_source(Loop(body))
         assert nvrtc_errors(source) == ""
     assert "undefined" in nvrtc_errors(source.replace("x0[", "missing["))

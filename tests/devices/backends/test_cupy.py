@@ -64,7 +64,6 @@ def test_cupy_has_every_function_that_the_kernels_name():
 @needs_cupy
 def test_a_sticky_cuda_error_ends_the_device():
     program = """
-import types
 import cupy
 from eagre.devices.backends.cuda import CudaGpu
 
@@ -72,7 +71,7 @@ def illegal_address():
     raise cupy.cuda.runtime.CUDARuntimeError(700)
 
 cupy.cuda.runtime.deviceSynchronize = illegal_address
-CudaGpu.synchronize(types.SimpleNamespace(_capturing=False))
+CudaGpu.synchronize(None)
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
     assert ended.returncode == 1 and "ends after a CUDA error: cudaErrorIllegalAddress" in ended.stderr

@@ -4,12 +4,11 @@ import random
 
 import numpy as np
 import pytest
-from device_programs import Device, op_by_op, trace
+from device_programs import Device, entries_of, op_by_op, trace
 
 from eagre.devices.backends.blocks import BLOCK, Blocks
 from eagre.devices.backends.hardware import Hardware, SimulatedGpu
-from eagre.devices.execution import fusion
-from eagre.devices.execution.calls import Loaded
+from eagre.devices.execution import pipeline
 from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.protocol import errors
 from eagre.devices.protocol.failures import Failure
@@ -36,14 +35,14 @@ def chain(xp, x):
 
 @pytest.fixture(autouse=True)
 def fuse_short_runs(monkeypatch):
-    monkeypatch.setattr(fusion, "MIN_BYTES", 1)
+    monkeypatch.setattr(pipeline, "MIN_BYTES", 1)
 
 
 @pytest.fixture
 def runs(monkeypatch):
     """The number of ops in each run that was planned in blocks."""
-    lengths, rehearse = [], Blocks.rehearse
-    monkeypatch.setattr(Blocks, "rehearse", lambda self: (rehearse(self), lengths.append(len(self.calls))))
+    lengths, bind = [], Blocks.bind
+    monkeypatch.setattr(Blocks, "bind", lambda self, *args: (bind(self, *args), lengths.append(len(self._calls)))[0])
     return lengths
 
 
@@ -73,7 +72,7 @@ def test_a_random_batch_gives_the_same_bits_wherever_it_is_cut_and_frees_everyth
         return [values[-1], *choice.sample(values[3:-1], 3)]
 
     program = trace(function, *arrays)
-    expected, entries = op_by_op(program, *arrays), [*Loaded(program).entries, *range(len(arrays))]
+    expected, entries = op_by_op(program, *arrays), [*entries_of(program), *range(len(arrays))]
     for cuts in ([], sorted(choice.sample(range(len(entries)), 5))):
         device = Device(hardware=hardware).put(*(array.copy(order="K") for array in arrays))
         for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
@@ -102,7 +101,7 @@ def test_a_dying_input_gives_its_buffer_to_the_result(runs):
     x = data(0)
     program, expected = trace(chain, x), chain(np, x)
     device = Device(limit=x.nbytes).put(x)
-    device.run([*Loaded(program).entries, 0])
+    device.run([*entries_of(program), 0])
     assert device.store.values[program.outputs[0]] is x
     assert_same_bits([x], [expected])
     assert (runs, device.memory.current) == ([5], x.nbytes)
@@ -120,13 +119,13 @@ def test_an_input_with_a_view_is_not_overwritten():
     x = data(0)
     device = Device().put(x)
     device.store.put(99, x[::-1], [0])
-    device.run([*Loaded(trace(chain, x)).entries, 0])
+    device.run([*entries_of(trace(chain, x)), 0])
     assert_same_bits([x], [data(0)])
 
 
 def test_an_op_that_fails_is_blamed_and_the_ops_before_it_ran_once():
     x = data(0, dtype="int8")
-    first, second, *entries = Loaded(trace(lambda xp, x: [y := x + 1, (y + 2) * 2], x)).entries
+    first, second, *entries = entries_of(trace(lambda xp, x: [y := x + 1, (y + 2) * 2], x))
     device = Device().put(x.copy())
     device.run([first, (*second[:-1], 300), *entries, 0])
     (failure,) = device.executor.failures
@@ -161,15 +160,15 @@ def test_the_op_that_passes_the_memory_limit_is_blamed():
 
 
 def test_a_run_that_breaks_down_after_overwriting_its_input_fails(monkeypatch):
-    def work(self, starts):
-        real(self, starts)
-        if type(starts) is not list:  # else it is the rehearsal
+    def work(self, *args):
+        real(self, *args)
+        if type(args[-1]) is not list:  # else it is the trial on no items
             raise MemoryError("planted")
 
-    x, real = data(0), Blocks.work
-    monkeypatch.setattr(Blocks, "work", work)
+    x, real = data(0), Blocks._work
+    monkeypatch.setattr(Blocks, "_work", work)
     program, device = trace(chain, x), Device().put(x)
-    device.run([*Loaded(program).entries, 0])
+    device.run([*entries_of(program), 0])
     assert device.store.values[program.outputs[0]].error_type is errors.ResourceExhaustedError
     assert device.memory.current == 0
 
@@ -183,10 +182,40 @@ def test_the_slices_of_a_stencil_do_not_end_its_run(limit, runs):
     x, wide = data(0, (700, 400)), data(1, (700, 402))
     program = trace(stencil, x, wide)
     device = Device(limit=limit and limit * x.nbytes).put(x, wide.copy())
-    device.run([*Loaded(program).entries, 1])
+    device.run([*entries_of(program), 1])
     result = device.store.values[program.outputs[0]]
     if limit:
         assert (result.error_type, result.op) == (errors.ResourceExhaustedError, "multiply")
     else:
         assert_same_bits([result], op_by_op(program, x, wide))
     assert (runs, device.memory.current) == (([], x.nbytes) if limit else ([3], 2 * x.nbytes))
+
+
+def test_a_strided_operand_takes_only_its_own_op_out_of_a_group_and_that_is_counted(runs):
+    x, device = data(0).T, Device()
+    program, fallbacks = trace(lambda xp, x: (xp.tanh(x) * 2.0 + 1.0) * x, x), device.fallbacks()
+    assert_same_bits(device.put(x).call(program), op_by_op(program, x))
+    assert runs == [3]
+    assert fallbacks() == {("blocks", "an operand is not contiguous, and its bits could depend on strides"): 1}
+
+
+@pytest.mark.parametrize(
+    ("reason", "limit", "cancel_below", "x"),
+    [
+        ("an input failed", None, 0, Failure("client", 0, errors.OpError, "planted")),
+        ("it was cancelled", None, 100, data(0)),
+        ("ResourceExhaustedError", data(0).nbytes, 0, data(0)),
+    ],
+)
+def test_a_group_that_gives_up_is_counted_with_its_reason(reason, limit, cancel_below, x):
+    device = Device(limit=limit).put(x)
+    device.executor.cancel_below, fallbacks = cancel_below, device.fallbacks()
+    (result,) = device.call(trace(chain, data(0)))
+    assert (type(result), fallbacks()) == (Failure, {("blocks", reason): 1})
+
+
+def test_an_op_that_may_take_long_never_overtakes_a_group():
+    x, device = data(0), Device()
+    program = trace(lambda xp, x: [x * 2.0 + 1.0, xp.sum(x), x - 1.0], x)
+    plan = device.executor.pipeline.plan_batch(entries_of(program))
+    assert [getattr(entry, "ids", None) for entry in plan if type(entry) is not int] == [[1, 2], None, [4]]

@@ -125,3 +125,81 @@ def test_a_variable_holds_one_value_however_often_it_is_assigned(ctx, size):
 def test_a_variable_cannot_be_pickled(ctx):
     with pytest.raises(TypeError, match="read_value"):
         pickle.dumps(eg.Variable(1.0))
+
+
+SIZE = 1 << 20
+
+
+def growth(ctx, work):
+    """The least that the device's peak grows in a few runs: a batch that ends at the write forces a copy."""
+
+    def once():
+        ctx.reset_memory_stats("CPU:0")
+        before = ctx.get_memory_info("CPU:0")["current"]
+        work()
+        return ctx.get_memory_info("CPU:0")["peak"] - before
+
+    return min(once() for _ in range(5))
+
+
+def bump(x, index):
+    x[index] += 1
+    return x
+
+
+def bump_thrice(x, index):
+    return eg.while_loop(lambda state: state[1] < 3, lambda state: (bump(state[0], index), state[1] + 1), (x, 0))[0]
+
+
+def bump_if(x, index):
+    return eg.cond(index > 0, lambda: bump(x.copy(), index), lambda: x)
+
+
+@pytest.mark.usefixtures("no_garbage")
+@pytest.mark.parametrize("make", [eg.asarray, eg.Variable])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, eg.function, eg.function(jit_compile=True)], ids=["eager", "traced", "jit"]
+)
+def test_a_write_of_one_item_copies_nothing(ctx, make, wrap):
+    x, index, step = make(eg.zeros(SIZE, device="CPU:0")), eg.asarray(5, device="CPU:0"), wrap(bump)
+    assert growth(ctx, lambda: step(x, index)) < 1000
+    assert (x[5].item(), eg.sum(x).item()) == (5, 5)
+
+
+@pytest.mark.usefixtures("no_garbage")
+@pytest.mark.parametrize(("function", "total"), [(bump_thrice, 15), (bump_if, 5)])
+def test_a_write_inside_control_flow_copies_nothing(ctx, function, total):
+    v, index = eg.Variable(eg.zeros(SIZE, device="CPU:0")), eg.asarray(5, device="CPU:0")
+    step = eg.function(lambda index: v.assign(function(v.read_value(), index)))
+    assert growth(ctx, lambda: step(index)) < 1000
+    assert (v[5].item(), eg.sum(v).item()) == (total, total)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, eg.function])
+def test_a_write_spares_earlier_reads_of_a_large_variable_and_other_variables_with_its_value(ctx, wrap):
+    v, step = eg.Variable(eg.zeros(SIZE)), wrap(bump)
+    for keep in (eg.Variable.read_value, eg.Variable, lambda v: v[::-1]):
+        kept, total = keep(v), eg.sum(v)
+        step(v, 5)
+        assert eg.sum(kept).item() == total.item() == eg.sum(v).item() - 1
+        del kept
+
+
+def test_a_call_that_fails_after_a_write_leaves_the_last_good_value_of_a_large_variable(ctx):
+    v = eg.Variable(eg.zeros(SIZE))
+
+    @eg.function
+    def step(indices, divisor):
+        v[indices] = 1 / divisor
+        return eg.check_numerics(v[indices])
+
+    step(eg.asarray([1, 2]), eg.asarray(2.0))
+    step(eg.asarray([2, 3, 3]), eg.asarray(0.0))
+    with pytest.raises(InvalidArgumentError, match="infinite"):
+        v.numpy()
+    eg.async_clear_error()
+    v[eg.asarray([4, SIZE])] = 9
+    with pytest.raises(IndexError):
+        v.numpy()
+    eg.async_clear_error()
+    assert (v[:5].tolist(), eg.sum(v).item()) == ([0, 0.5, 0.5, 0, 0], 1)

@@ -1,15 +1,13 @@
-"""Eager loops, in this process: a round that runs by a schedule must behave as its ops do one by one."""
+"""Eager loops, in this process: a planned batch must behave as its ops do one by one."""
 
 import dataclasses
 import random
 
 import numpy as np
 import pytest
-from device_programs import Device, op_by_op, trace
-from test_schedule import MAKERS, square
+from device_programs import MAKERS, Device, entries_of, op_by_op, square, trace
 
-from eagre.devices.execution.calls import Loaded
-from eagre.devices.execution.rounds import Rounds
+from eagre.devices.execution.pipeline import Group, Pipeline, Task
 from eagre.devices.protocol import errors
 from eagre.devices.protocol.instructions import Role
 
@@ -23,9 +21,15 @@ ELEMENTWISE = [
 
 @pytest.fixture
 def outcomes(monkeypatch):
-    """For each round that was found, whether a schedule ran it."""
-    found, run = [], Rounds.run
-    monkeypatch.setattr(Rounds, "run", lambda *args: found.append(run(*args)) or found[-1])
+    """For each planned entry, whether it is a group or has a donor."""
+    found, plan_batch = [], Pipeline.plan_batch
+
+    def spy(*args):
+        plan = plan_batch(*args)
+        found.extend(type(entry) is Group or (type(entry) is Task and bool(entry.donors)) for entry in plan)
+        return plan
+
+    monkeypatch.setattr(Pipeline, "plan_batch", spy)
     return found
 
 
@@ -66,7 +70,7 @@ def test_a_random_loop_gives_the_bits_of_its_ops_and_frees_everything(seed, side
     assert (device.memory.current, device.store.values) == (0, {})
 
 
-def test_a_buffer_that_one_thread_still_reads_askew_is_not_written_by_another(outcomes):
+def test_a_buffer_that_one_thread_still_reads_through_a_view_is_not_written_by_another(outcomes):
     def body(xp, x):
         mirrored = xp.flip(xp.permute_dims(xp.concat(x, axis=0), axes=None), axis=0)
         y = x - mirrored
@@ -91,7 +95,7 @@ def test_a_failure_in_a_late_round_names_its_op(outcomes):
     assert any(outcomes)
 
 
-def test_the_trail_names_the_op_that_runs_inside_a_round(outcomes, monkeypatch):
+def test_the_progress_file_names_the_op_that_runs_inside_a_round(outcomes, monkeypatch):
     x, program = halving(5)
     device, seen = Device().put(x), []
     kernels = device.executor.hardware.kernels.kernels
@@ -115,10 +119,10 @@ def test_a_cancelled_round_does_not_run(outcomes):
     assert device.call(program)[0].error_type is errors.CancelledError
 
 
-def test_a_loop_whose_schedule_would_pass_the_memory_limit_runs_in_place():
+def test_a_loop_with_no_memory_to_spare_runs_in_place():
     x = square(0)
     program = looped(trace(lambda xp, x: xp.tanh(x * 0.5 + 1.0) - 0.25, x), 5)
     device = Device(limit=x.nbytes).put(x.copy())
-    first, *rest = Loaded(program).entries
+    first, *rest = entries_of(program)
     device.run([first, 0, *rest])
     np.testing.assert_array_equal(device.executor.value(program.outputs[0]), op_by_op(program, x)[0])

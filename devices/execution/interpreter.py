@@ -1,0 +1,219 @@
+"""The interpreter: it runs one op, whatever happens. A failed op's outputs hold a failure that explains it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.backends.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Transfers
+from eagre.devices.execution.calls import CalledOff, FailedInside, JointCalls
+from eagre.devices.execution.prepared import Prepared, PreparedSteps
+from eagre.devices.execution.progress import Progress
+from eagre.devices.kernels import collectives
+from eagre.devices.memory.store import Store
+from eagre.devices.memory.usage import LargestValues
+from eagre.devices.protocol import errors
+from eagre.devices.protocol.answers import unpack_export
+from eagre.devices.protocol.failures import Diagnosis, Failure, diagnose
+from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, Record, Step
+from eagre.devices.protocol.specs import Spec, spec_of
+
+# Waits for the value of a `receive` op, by output id, for as long as the callback returns false.
+# The last argument names where it comes from.
+Receive = Callable[[int, Callable[[], bool], str], Any]
+
+
+class Interpreter(ABC):
+    _receive: Receive
+
+    def __init__(self, client: str, steps: PreparedSteps, loss: Failure | None) -> None:
+        """`loss` stands for every value that died with an earlier epoch of this device."""
+        self.client, self.steps, self.hardware = client, steps, steps.hardware
+        self.store = Store(self.hardware.memory)
+        self.transfers = Transfers(self.hardware)
+        self.cancel_below = 0  # ops with lower ids are cancelled; another thread sets it
+        self.failures: list[Failure] = []  # root causes that the scheduler has not acknowledged
+        self.progress = Progress.blank()
+        self.joint_calls = JointCalls()
+        self._largest_values = LargestValues(self.store)
+        self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
+        self._call_is_cancelled: Callable[[], bool] | None = None  # set if it runs the programs of another's op
+
+    @abstractmethod
+    def _run_programs(self, op: Prepared, record: Record, operands: list[Any], donors: Sequence[int]) -> None:
+        """Runs a call, a `cond` or a loop, and stores its outputs."""
+
+    def value(self, id: int) -> Any:
+        return self.store.values.get(id, self._loss)
+
+    def outgoing(self, id: int, direction: str) -> Any:
+        """A value in the form in which it travels, or a failure."""
+        value = self.value(id)
+        if type(value) is Failure:
+            return value
+        try:
+            return self.transfers.outward(value, direction, on_host=self.store.is_on_host(id))
+        except Exception as error:
+            self.hardware.synchronize()  # the error may mean that the device is lost
+            error_type, message, cause_type, stack = diagnose(error, with_stack=True)
+            self.failures.append(Failure(self.client, id, error_type, message, "copy", None, None, cause_type, stack))
+            return self.failures[-1]
+
+    def _run_op(self, op: Prepared, record: Record, donors: Sequence[int] = ()) -> None:
+        store, step, first = self.store, op.step, record[OUTPUT]
+        operands, sources = list(record[OPERANDS:]), []
+        for position in op.positions:
+            sources.append(record[position])
+            operands[position - OPERANDS] = store.values.get(record[position], self._loss)
+        try:
+            if self.hardware.has_own_memory:
+                self._bring_together(op, record, operands)
+            if (failure := self._obstacle(op, first, operands)) is not None:
+                store.put_all(first, [failure] * len(step.outputs))
+            elif op.runs_programs:
+                self._run_programs(op, record, operands, donors)
+            elif step.op == RECEIVE:
+                self._import(op, first)
+            else:
+                if step.custom:
+                    store.expose(*sources)
+                self._keep(op, first, self._call_kernel(op, operands, donors), sources)
+        except Exception as error:
+            self._fail(op, first, operands, error, range(first, first + len(step.outputs)))
+
+    def _bring_together(self, op: Prepared, record: Record, operands: list[Any]) -> None:
+        """On a GPU, copies operands to the side, host or card, on which the op runs."""
+        step = op.step
+        if step.op in ("shape", "size"):  # they read no item
+            return
+        for position in op.positions[: len(op.positions) - len(step.late)]:
+            value, on_host = operands[position - OPERANDS], self.store.is_on_host(record[position])
+            if on_host != step.on_host and hasattr(value, "dtype") and not is_text(value):
+                move = self.transfers.inward if on_host else self.transfers.outward
+                operands[position - OPERANDS] = move(value, HOST_TO_DEVICE if on_host else DEVICE_TO_HOST)
+
+    def _obstacle(self, op: Prepared, id: int, operands: list[Any]) -> Failure | None:
+        """The failure that keeps an op from running: an input's, a cancellation, or one that the client foresaw."""
+        if op.kernel.handles_failures:
+            return None
+        if Failure in map(type, operands):
+            return min((x for x in operands if type(x) is Failure), key=lambda failure: failure.precedence)
+        if id in self.joint_calls.stopped:
+            return self.joint_calls.stopped[id]
+        if op.step.refusal is not None:
+            return self._explain(op.step, id, [], op.step.refusal)
+        if op.kernel.cancellable and self._is_cancelled(id):
+            return self._explain(op.step, id, [], diagnose(errors.cancelled()))
+        return None
+
+    def _is_cancelled(self, id: int) -> bool:
+        return id < self.cancel_below or (self._call_is_cancelled is not None and self._call_is_cancelled())
+
+    def _import(self, op: Prepared, id: int) -> None:
+        step, is_upload = op.step, op.step.is_upload  # cancelling work must not lose data
+        data = self._receive(
+            id, lambda: id < self.cancel_below and not is_upload, step.attrs.get("source", "its source")
+        )
+        if type(data) is Failure:
+            self.store.put(id, data)
+            return
+        if "source" in step.attrs:  # from another device; a user's bytes are never unpickled
+            data = unpack_export(data)
+        direction = step.attrs.get("direction", HOST_TO_DEVICE)
+        self._keep(op, id, self.transfers.inward(data, direction, on_host=step.on_host), [])
+        if is_upload:
+            self.store.note_upload(id)
+
+    def _call_kernel(self, op: Prepared, operands: list[Any], donors: Sequence[int]) -> Any:
+        step, attrs = op.step, {}
+        if step.late:
+            operands, late = operands[: -len(step.late)], operands[-len(step.late) :]
+            attrs = {name: _as_attribute(value) for name, value in zip(step.late, late, strict=True)}
+        if op.takes_buffer:
+            attrs["out"] = self._output(op, operands, donors)
+        elif not (step.on_host or op.kernel.may_view):  # those may take none of the device's memory
+            self.store.memory.require(op.nbytes)
+        if step.op == "constant":
+            self.transfers.count(HOST_TO_DEVICE, op.nbytes)
+        return op.call(*operands, **attrs)
+
+    def _output(self, op: Prepared, operands: list[Any], donors: Sequence[int]) -> Any:
+        """The first of the planned donors that nothing else refers to, else a buffer from the pool."""
+        store, spec = self.store, op.step.outputs[0]
+        for id in donors:
+            undo = store.buffers[id].undo if id in store.buffers else None
+            is_free = store.can_overwrite(id, spec, undo.owners if undo else 0)
+            if is_free and (undo is None or undo.save(self.hardware, op, operands)):
+                return store.values[id]
+        store.memory.require(op.nbytes)
+        return store.memory.allocate(spec)
+
+    def _keep(self, op: Prepared, first: int, results: Any, sources: list[int]) -> None:
+        step, separate = op.step, self.hardware.has_own_memory
+        if not isinstance(results, (list, tuple)):
+            (spec,) = step.outputs
+            result = _checked(op.xp, results, spec)
+            self.store.put(first, result, sources, on_host=separate and (step.on_host or is_text(result)))
+            return
+        if not op.kernel.handles_failures:
+            results = [_checked(op.xp, result, spec) for result, spec in zip(results, step.outputs, strict=True)]
+        self.store.put_all(first, results, sources, lambda result: separate and (step.on_host or is_text(result)))
+
+    def _fail(self, op: Prepared, id: int, operands: list[Any], error: Exception, outputs: Sequence[int]) -> None:
+        self.hardware.synchronize()  # the error may mean that the device is lost
+        step = op.step
+        if isinstance(error, CalledOff):
+            failure, here = error.failure, self.steps.custom.components[step.device].device
+            self.failures.append(self.joint_calls.note_stop(here, id, failure))
+        elif isinstance(error, FailedInside):
+            failure = self._note(error.failure.called_from(step.site, id))
+        else:
+            is_users = bool(step.custom) and not op.runs_programs
+            failure = self._explain(step, id, operands, diagnose(error, with_stack=is_users))
+        # Peers should not wait for the end of this batch, and no replay could find these failures again.
+        if failure.call is not None or step.impure:
+            self.joint_calls.alert()
+        for output in outputs:
+            self.store.free(output)
+            self.store.put(output, failure)
+
+    def _explain(self, step: Step, id: int, operands: list[Any], diagnosis: Diagnosis) -> Failure:
+        error_type, message, cause_type, stack = diagnosis
+        failure = Failure(self.client, id, error_type, message, step.op, step.device, step.site, cause_type, stack)
+        if (component := self.steps.custom.components.get(step.device)) is not None:
+            failure = replace(failure, device=component.device, component=str(component))
+        if step.op == collectives.AGREE:  # its own name and operands would tell a user nothing
+            failure = replace(failure, op=step.attrs["collective"])
+        elif inputs := [str(spec_of(operand)) for operand in operands if hasattr(operand, "dtype")]:
+            failure = replace(failure, message=f"{message}; inputs: {', '.join(inputs)}")
+        return self._note(failure)
+
+    def _note(self, failure: Failure) -> Failure:
+        if failure.error_type is errors.ResourceExhaustedError and self._call_is_cancelled is None:
+            failure = replace(failure, usage=self._largest_values())
+        # The user asked for a cancellation, so it needs no report; but it does end a program.
+        if failure.error_type is not errors.CancelledError or self._call_is_cancelled is not None:
+            self.failures.append(failure)
+        else:
+            self.progress.note_cancelled(failure.id)
+        return failure
+
+
+def _as_attribute(value: Any) -> Any:
+    if value.dtype.kind not in "iu" or value.ndim > 1:
+        raise ValueError(f"a shape or axis must be an integer scalar or vector, not {spec_of(value)}")
+    return tuple(value.tolist()) if value.ndim else int(value)
+
+
+def is_text(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind == "T"
+
+
+def _checked(xp: Any, result: Any, predicted: Spec) -> Any:
+    if not (type(result) is np.ndarray and result.dtype.hasobject):  # strings and variants are NumPy's everywhere
+        result = xp.asarray(result, dtype=predicted.dtype if type(result) is str else None)
+    if (result.dtype, result.shape) != predicted and not predicted.admits(spec_of(result)):
+        raise ValueError(f"the result is {spec_of(result)}, but {predicted} was declared")
+    return result
