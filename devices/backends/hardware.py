@@ -1,6 +1,7 @@
 """What differs between a CPU, a GPU and a simulated GPU, apart from their kernels."""
 
 import importlib
+import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -19,7 +20,8 @@ from eagre.devices.protocol.programs import Program
 def _has_numba() -> bool:
     try:
         importlib.import_module("numba")
-    except ImportError:  # also if it is installed, but for another NumPy
+    except ImportError as error:  # also if it is installed, but for another NumPy
+        logging.getLogger("eagre").info("eagre: nothing is compiled: %s", error)
         return False
     return True
 
@@ -45,7 +47,7 @@ class Hardware:
     def compile(self, body: Program) -> Backend:
         """The body of a fused instruction as one compiled loop."""
         if not _has_numba():
-            raise Unsupported("Numba is not installed")
+            raise Unsupported("Numba cannot be imported")
         from eagre.devices.backends.compiler.cpu import CpuKernel
 
         return CpuKernel(body, self.workers)

@@ -1,19 +1,20 @@
-"""How far a device has come, in a mapped file that outlives its process.
+"""How far a device has come, in a memory-mapped file that outlives its process.
 
 From it a replacement learns which impure ops may have run, which were cancelled, and which was running at each death.
 """
 
+import logging
 import mmap
 import os
 from array import array
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 BETWEEN_OPS = -1
 _CANCELLED = -1  # in the place of a batch
 _WORD = 8
+_logger = logging.getLogger("eagre")
 
 
 class Death(NamedTuple):
@@ -46,15 +47,19 @@ class Progress:
                 file.write(words[:2] or array("q", [0, BETWEEN_OPS]))
                 file.flush()
                 return cls(mmap.mmap(file.fileno(), 2 * _WORD), path, words[2:] + words[:2])
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            _logger.warning("eagre: without its progress file, a rebuilt device fails more impure ops: %s", error)
             return cls.blank()
 
     def note_cancelled(self, op: int) -> None:
         """The client is told too, in case the node is lost; but that answer may die with this process."""
         self.cancelled.append(op)
         if self._path is not None and op not in self.cancelled_before:
-            with suppress(OSError), open(self._path, "ab", buffering=0) as file:
-                file.write(array("q", [_CANCELLED, op]))
+            try:
+                with open(self._path, "ab", buffering=0) as file:
+                    file.write(array("q", [_CANCELLED, op]))
+            except OSError as error:
+                _logger.warning("eagre: a cancellation could not be written to the progress file: %s", error)
 
     def begin(self, batch: int) -> None:
         self.running[0] = BETWEEN_OPS

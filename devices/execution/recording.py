@@ -1,5 +1,7 @@
 """Times a client's ops on a device, and follows its memory and transfers, while a profile is open."""
 
+from __future__ import annotations
+
 import time
 from array import array
 from collections import Counter
@@ -8,12 +10,14 @@ from contextlib import contextmanager
 from itertools import groupby
 from operator import itemgetter
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from eagre.devices.backends.hardware import Hardware
 from eagre.devices.backends.transfers import DIRECTIONS
 from eagre.devices.protocol.failures import Site
 from eagre.devices.protocol.instructions import STEP
+
+if TYPE_CHECKING:  # a client imports this module too, and must start quickly
+    from eagre.devices.backends.hardware import Hardware
 
 MAX_SPANS = 200_000  # for the timeline; the totals count every op
 _MAX_POINTS = 16_384

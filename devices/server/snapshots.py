@@ -6,6 +6,7 @@ layout, which decides the order of later sums and with it their bits.
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -125,7 +126,8 @@ def _save(executor: Executor, network: Network, snapshot: Snapshot, key: int, bu
             snapshot.stored[key] = network.put(data)
         else:
             snapshot.inline[key] = data if buffer.dtype.hasobject else data.tobytes()
-    except Exception:
+    except Exception as error:
+        logging.getLogger("eagre").warning("eagre: a tensor is left out of a checkpoint: %r", error)
         executor.hardware.synchronize()  # the error may mean that the device is lost
         return 0
     return data.nbytes

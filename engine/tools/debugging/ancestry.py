@@ -122,7 +122,7 @@ class Finder:
     def program(self, queue: DeviceQueue, step: Step) -> Program | None:
         """What a step calls, if it calls a traced function."""
         packed = self.definition(queue, str(step.custom)) if step.op == CALL else None
-        return None if packed is None else pickling.unpack(packed).program
+        return None if packed is None else pickling.unpack(packed)
 
 
 def steps_of(program: Program) -> Iterator[Step]:
@@ -131,8 +131,8 @@ def steps_of(program: Program) -> Iterator[Step]:
         if instruction.step.op != FUSED:
             yield instruction.step
         for attribute in instruction.step.attrs.values():
-            if isinstance(inner := getattr(attribute, "program", attribute), Program):
-                yield from steps_of(inner)
+            if isinstance(attribute, Program):
+                yield from steps_of(attribute)
 
 
 def _records(payload: bytes) -> dict[int, Record]:

@@ -1,6 +1,7 @@
 """All that a profile measured. Times are nanoseconds: of the day, or of a duration."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Measurements:
         self.recordings: dict[str, Recording] = {}
         self.steps: dict[str, list[Step]] = {}  # in the order of a recording's numbers
         self.lost: list[str] = []  # devices that died
+        self.fallbacks: Counter[tuple[str, str, Site | None]] = Counter()  # by fast path, reason and line
 
     def add_wait(self, wait: Wait) -> None:
         totals = self.wait_totals.setdefault((wait.what, wait.site), [0, 0])
@@ -42,6 +44,8 @@ class Measurements:
             if recording is not None and (recording.steps or any(recording.transfers.values()))
         }
         self.steps = {device: list(map(Step.decode, each.steps)) for device, each in self.recordings.items()}
+        for recording in self.recordings.values():
+            self.fallbacks.update(recording.fallbacks)
         ends = [each.end + each.offset for each in self.recordings.values()]
         self.end = min(max([self.issued, *ends]), time.time_ns())
 

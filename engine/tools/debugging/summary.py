@@ -34,8 +34,17 @@ class DeviceCost(NamedTuple):
     transfers: dict[str, dict[str, int]]  # as `get_transfer_info` gives them
 
 
+class Fallback(NamedTuple):
+    """How often a fast path gave up, and left its work to the general one."""
+
+    path: str
+    reason: str
+    site: Site | None
+    times: int
+
+
 class Summary:
-    """Prints as tables. `devices`, `lines`, `ops` and `waits` have all their rows, the last three dearest first."""
+    """Prints as tables. `devices`, `lines`, `ops`, `waits` and `fallbacks` have all their rows, the greatest first."""
 
     def __init__(self, measurements: Measurements) -> None:
         self._measurements = measurements
@@ -52,6 +61,7 @@ class Summary:
             (key, Cost(key[0], count, duration / 1e9, key[1]))
             for key, (count, duration) in measurements.wait_totals.items()
         )
+        self.fallbacks = [Fallback(*key, times) for key, times in measurements.fallbacks.most_common()]
 
     def __contains__(self, part: str) -> bool:
         return part in str(self)
@@ -67,7 +77,8 @@ class Summary:
                 for name, runs, seconds, site in costs[:_SHOWN]
             ]
             lines += ["", *text.aligned([header, *rows], numeric={0, 1, 2}), *_rest(costs)]
-        return "\n".join([*lines, *self._notes()])
+        notes = list(self._notes())
+        return "\n".join([*lines, *[""] * bool(notes), *notes])
 
     def _repr_html_(self) -> str:
         header, *devices = self._device_table()
@@ -110,6 +121,9 @@ class Summary:
         return [(header, costs) for header, costs in tables if costs]
 
     def _notes(self) -> Iterator[str]:
+        for path, reason, site, times in self.fallbacks[:_SHOWN]:
+            where = f" at {text.location(site)}" if site else ""
+            yield f"The fast path '{path}' gave up {text.counted(times, 'time')}{where}: {reason}."
         for device in self._measurements.lost:
             yield f"{short_name(device)} died, and what it had recorded is lost."
         if self._measurements.truncated:

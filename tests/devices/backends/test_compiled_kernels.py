@@ -288,7 +288,7 @@ def test_without_numba_the_body_runs_with_numpys_bits(monkeypatch):
     monkeypatch.setattr(hardware, "_has_numba", lambda: False)
     arrays = broadcast_inputs()
     program = trace(broadcasting, *(arrays := [array.copy() for array in arrays]))
-    results = compiled(program, *arrays, give_ups=["Numba is not installed"])
+    results = compiled(program, *arrays, give_ups=["Numba cannot be imported"])
     for actual, expected in zip(results, op_by_op(program, *arrays), strict=True):
         assert_identical(actual, expected)
 

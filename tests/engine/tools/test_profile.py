@@ -76,6 +76,18 @@ def test_fused_ops_all_count_and_keep_their_bits():
     assert_same(y, np.tanh(data * 2 + 1))
 
 
+def test_a_fast_path_that_gives_up_is_counted_with_its_reason_and_line():
+    x = eg.ones((1024, 1024)).T.wait()
+    step, where = eg.function(lambda x: eg.tanh(x) * 2 + 1), line()
+    with eg.profile() as profile:
+        results = [step(x) for _ in range(3)]
+    (fallback,) = [row for row in profile.summary().fallbacks if row.path == "blocks"]
+    assert (fallback.times, fallback.site.lineno, "not contiguous" in fallback.reason) == (3, where, True)
+    assert f"'blocks' gave up 3 times at test_profile.py:{where}: an operand" in profile.summary()
+    assert runs(profile.summary().ops) == dict.fromkeys(("function call", "tanh", "multiply", "add"), 3)
+    assert_same(results[2], np.tanh(np.ones((1024, 1024), np.float32).T) * 2 + 1)
+
+
 @pytest.mark.usefixtures("no_garbage")
 def test_the_trace_has_the_ops_nested_in_calls_with_memory_transfers_and_waits(ctx, tmp_path):
     square = eg.function(lambda x: x * x)
