@@ -4,6 +4,7 @@ Which ops share a group depends on where a batch ends, and so on timing. The bit
 run one by one.
 """
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -18,9 +19,7 @@ from eagre.devices.protocol.dtypes import DType
 from eagre.devices.protocol.instructions import Role
 from eagre.devices.protocol.programs import Program
 
-BLOCK = 1 << 16  # items, at least
 _MAX_BYTES = 1 << 20  # of a block. Each call must take the GIL, so the last level of cache is the one to fit
-_WANTED_BLOCKS = 16  # for threads to share evenly
 _VECTOR = 64  # blocks end at multiples of this, so a vectorised loop has its scalar tail where it would have unfused
 _LONG_ROW = 256  # items
 _PAGE = 4096
@@ -50,26 +49,29 @@ _SCRATCH = _Scratch()
 
 
 class Blocks:
-    """Its slots are the buffers of the plan, then the immediates. A buffer with no input or output is scratch space."""
+    """Each op reads and writes numbered slots: the inputs, the outputs, the immediates, then scratch blocks."""
 
     def __init__(
         self, body: Program, calls: Sequence[Callable[..., Any]], holders: dict[int, int], workers: Workers
     ) -> None:
+        """Results that are not outputs share a scratch block if they have one buffer in `holders`."""
         self._body, self._workers = body, workers
         self._shape = body.instructions[0].step.outputs[0].shape
-        self._outputs = [holders[id] for id in body.outputs]
         self._is_exact = all(step.op in EXACT for step, _, _ in body.instructions)
-        self._buffers = slot = max(holders.values()) + 1
+        slots = {id: slot for slot, id in enumerate((*range(len(body.inputs)), *body.outputs))}
+        immediates = itertools.count(len(slots))
+        self._scratch: dict[int, DType] = {}  # by slot, counted from the end
         self._calls = []  # each with the slots of its operands and of its result
-        dtypes = {}
         for call, (step, id, operands) in zip(calls, body.instructions, strict=True):
+            if id not in slots:
+                slots[id] = len(body.inputs) - holders[id] - 1
+                self._scratch[slots[id]] = step.outputs[0].dtype
             pairs = zip(step.roles, operands, strict=True)
-            slots = [holders[x] if role is Role.VALUE else (slot := slot + 1) - 1 for role, x in pairs]
-            self._calls.append((call, slots, holders[id]))
-            dtypes[holders[id]] = step.outputs[0].dtype
-        self._scratch = {slot: dtype for slot, dtype in dtypes.items() if slot not in self._outputs}
-        size, itemsize = math.prod(self._shape), max(dtype.itemsize for dtype in dtypes.values())
-        self._items = max(BLOCK, min(size // _WANTED_BLOCKS, _MAX_BYTES // itemsize))
+            self._calls.append(
+                (call, [slots[x] if role is Role.VALUE else next(immediates) for role, x in pairs], slots[id])
+            )
+        self._items = _MAX_BYTES // max(step.outputs[0].dtype.itemsize for step, _, _ in body.instructions)
+        self._tried: Sequence[Any] | None = None  # the last immediates that fitted their dtypes
 
     def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], immediates: Sequence[Any]) -> Callable[[], None]:
         strided = {id for id, x in enumerate(inputs) if not _is_flat(x, self._shape)}
@@ -79,14 +81,19 @@ class Blocks:
         rows = self._items // row // multiple * multiple
         if strided and not (rows and self._is_exact):
             self._check_strided(strided, rows)
-        slots = [*inputs, *[None] * (self._buffers - len(inputs)), *immediates]
+        threads = self._workers.count
+        count = math.ceil(shape[0] / rows / threads) * threads  # as few blocks as give each thread the same share
+        rows = math.ceil(shape[0] / count / multiple) * multiple
+        slots = [*inputs, *outputs, *immediates, *[None] * -min(self._scratch, default=0)]
         arrays = {}  # those that are cut into blocks; the others are broadcast
-        for slot, array in (*enumerate(inputs), *zip(self._outputs, outputs, strict=True)):
+        for slot, array in enumerate((*inputs, *outputs)):
             slots[slot] = array = array if strided or not array.ndim else array.reshape(-1)
             if array.ndim == len(shape) and len(array) == shape[0]:
                 arrays[slot] = array
         work = partial(self._work, slots, arrays, shape, rows)
-        work([shape[0]])  # on no items, it raises what the real run would: no op here fails because of an item
+        if immediates != self._tried:
+            work([shape[0]])  # on no items, it raises what the real run would: no op here fails because of an item
+            self._tried = immediates
         if strided and self._is_exact and shape[-1] >= _LONG_ROW:
             work = partial(_unbuffered, work)
         return partial(self._workers.share, work, range(0, shape[0], rows))

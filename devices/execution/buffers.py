@@ -1,6 +1,6 @@
 """The buffer plan: which results are written over values that are no longer needed, which are their *donors*."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from eagre.devices.kernels.registry import KERNELS
@@ -12,10 +12,11 @@ from eagre.devices.protocol.specs import Spec
 _SELDOM_VIEWS = ("diff", "einsum", "fftn", "fftshift", "ifftn", "matrix_power", "pad")
 
 
-def donors(step: Step, sources: Sequence[int], dying: Container[int]) -> list[int]:
-    """The dying inputs that an op's kernel can write over while it reads them."""
-    kernel = None if step.custom else KERNELS.get(step.op)
-    return [id for id in sources[: kernel.overwrites] if id in dying] if kernel else []
+def donors(step: Step, sources: Sequence[int], dying: set[int]) -> list[int]:
+    """The dying inputs that an op's kernel can write over. The newest comes first, as this core's cache has it."""
+    if not dying or step.custom or step.op not in KERNELS:
+        return []
+    return sorted(dying.intersection(sources[: KERNELS[step.op].overwrites]), reverse=True)
 
 
 def is_view(step: Step) -> bool:

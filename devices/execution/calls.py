@@ -73,10 +73,6 @@ class Call:
         self.store = Store(frame.memory)
         self.ids = map(Held, itertools.count())
 
-    def hold(self, origin: Store, source: int) -> Held:
-        self.store.link(id := next(self.ids), origin, source)
-        return id
-
     def run(self, program: Program, inputs: Sequence[Any], donated: int) -> list[Held]:
         frame, store = self._frame, self.store
         try:
@@ -88,9 +84,14 @@ class Call:
                 else:
                     frame.link(id, store, operand)
             self._execute(program)
-            return [self.hold(frame, id) for id in program.outputs]
+            keep = store.take if len(set(program.outputs)) == len(program.outputs) else store.link
+            outputs = list(itertools.islice(self.ids, len(program.outputs)))
+            for held, id in zip(outputs, program.outputs, strict=True):
+                keep(held, frame, id)
+            return outputs
         finally:
-            frame.clear()
+            if frame.values:
+                frame.clear()
 
     def holds(self, predicate: Held) -> bool:
         if self._is_cancelled():

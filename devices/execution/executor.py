@@ -11,16 +11,15 @@ import numpy as np
 from eagre.devices.backends.hardware import Hardware
 from eagre.devices.backends.interface import Unsupported
 from eagre.devices.backends.transfers import HOST_TO_DEVICE
+from eagre.devices.execution import undo
 from eagre.devices.execution.calls import Call, CalledOff, FailedInside
 from eagre.devices.execution.interpreter import Interpreter, Receive, is_text
 from eagre.devices.execution.pipeline import Group, Pipeline, Planned, Steps, Task
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
 from eagre.devices.execution.recording import Recorder
-from eagre.devices.execution.undo import undoing
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Entry, Record
 from eagre.devices.protocol.programs import Program
-from eagre.devices.protocol.specs import spec_of
 
 _logger = logging.getLogger("eagre")
 
@@ -67,8 +66,10 @@ class Executor(Interpreter):
                 self._run_op(op, entry)
             elif type(entry) is Task:
                 running[0] = id = entry.record[OUTPUT]
-                with undoing(store, entry.variables, id) if entry.variables else nullcontext():
-                    self._run_op(entry.op, entry.record, entry.donors)
+                logs = undo.begin(store, entry.variables) if entry.variables else ()
+                self._run_op(entry.op, entry.record, entry.donors)
+                for log in logs:
+                    log.end(failed=type(values[id]) is Failure)
             else:
                 running[0] = entry.ids[0]
                 self._run_group(entry, steps)
@@ -104,12 +105,12 @@ class Executor(Interpreter):
             raise Unsupported("it was cancelled")
         if self.hardware.has_own_memory and any(map(store.is_on_host, group.inputs)):
             raise Unsupported("an input is in host memory")
-        donated = [at for at in group.donors if store.can_overwrite(group.inputs[at], spec_of(inputs[at]))]
-        backend, holders = fusion.backend(tuple(donated))
-        store.memory.require(sum([s.nbytes for s, at in zip(fusion.specs, holders, strict=True) if at not in donated]))
+        donated = [at for at in group.donors if store.can_overwrite(group.inputs[at], fusion.body.inputs[at])]
+        backend, donors, nbytes = fusion.variant(tuple(donated))
+        store.memory.require(nbytes)
         results = [
-            (id, inputs[at], [group.inputs[at]]) if at in donated else (id, store.memory.allocate(spec), [])
-            for id, spec, at in zip(group.outputs, fusion.specs, holders, strict=True)
+            (id, store.memory.allocate(spec), []) if at is None else (id, inputs[at], [group.inputs[at]])
+            for id, spec, at in zip(group.outputs, fusion.specs, donors, strict=True)
         ]
         return backend.bind(inputs, [array for _, array, _ in results], group.immediates), results
 
@@ -131,15 +132,18 @@ class Executor(Interpreter):
         if (cause := joint_calls.cause(joint)) is not None:
             raise CalledOff(cause)
         frame.recorder = self.recorder
-        frame._call_is_cancelled = lambda: joint_calls.cause(joint) is not None or self._is_cancelled(first)
+        frame._call_is_cancelled = is_cancelled = partial(self._is_cancelled, first)
+        if joint is not None:
+            frame._call_is_cancelled = lambda: joint_calls.cause(joint) is not None or is_cancelled()
         call, inputs = Call(frame.store, partial(frame._execute, op), frame._call_is_cancelled), operands.copy()
         try:
             for at, source in ((position - OPERANDS, record[position]) for position in op.positions):
-                if inputs[at] is not store.values[source]:  # it was copied to the GPU
-                    call.store.put(id := next(call.ids), inputs[at])
-                    inputs[at] = id
-                elif hasattr(inputs[at], "dtype"):
-                    inputs[at] = call.hold(store, source)
+                if hasattr(operand := operands[at], "dtype"):
+                    inputs[at] = next(call.ids)
+                    if operand is store.values[source]:
+                        call.store.link(inputs[at], store, source)
+                    else:  # it was copied to the GPU
+                        call.store.put(inputs[at], operand)
             for donor in donors:
                 store.free(donor)
             for output, held in enumerate(op.kernel.run(call, *inputs, **op.step.attrs), first):

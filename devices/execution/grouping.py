@@ -16,8 +16,8 @@ class Node(NamedTuple):
     """An op, as far as grouping depends on it."""
 
     item: Any  # whatever the caller knows it by
-    sources: Sequence[int]
-    outputs: Sequence[int]
+    sources: tuple[int, ...]
+    outputs: tuple[int, ...]
     shape: Shape | None  # of the group that it can join
     overtakes: bool  # it may run before an earlier group whose results it does not read
     reduces: bool = False  # it can end the group of its source
@@ -26,8 +26,14 @@ class Node(NamedTuple):
 def group(nodes: Sequence[Node], freed: Iterable[int]) -> list[tuple[list[Node], set[int]]]:
     """The ops in the order in which they run, alone or in groups, each with the `freed` values that die there."""
     groups = list(_groups(nodes))
-    uses = [[id for node in members for id in (*node.sources, *node.outputs)] for members in groups]
-    return list(zip(groups, last_uses(uses, freed), strict=True))
+    return list(zip(groups, last_uses(list(map(_uses, groups)), freed), strict=True))
+
+
+def _uses(members: list[Node]) -> tuple[int, ...]:
+    ids: tuple[int, ...] = ()
+    for node in members:
+        ids += node.sources + node.outputs
+    return ids
 
 
 def _groups(nodes: Sequence[Node]) -> Iterator[list[Node]]:
@@ -44,11 +50,13 @@ def _groups(nodes: Sequence[Node]) -> Iterator[list[Node]]:
         if node.reduces and node.sources[0] in waiting:
             yield [*close(waiting[node.sources[0]]), node]
             continue
-        if open_groups:
-            needed = [waiting.get(id) for id in node.sources] if node.overtakes else open_groups
-            for shape, members in list(open_groups.items()):
-                if len(members) == MAX_OPS if shape == node.shape else shape in needed:
-                    yield close(shape)
+        for shape in tuple(open_groups):
+            if shape == node.shape:
+                must_close = len(open_groups[shape]) == MAX_OPS
+            else:
+                must_close = not node.overtakes or shape in map(waiting.get, node.sources)
+            if must_close:
+                yield close(shape)
         if node.shape is None:
             yield [node]
         else:
@@ -112,4 +120,5 @@ def fuse(program: Program) -> Program:
 def _compilable(instruction: Instruction) -> Node:
     step = instruction.step
     shape = step.outputs[0].shape if formula_of(instruction) else None
-    return Node(instruction, instruction.input_ids, instruction.output_ids, shape, True, fold_of(step) is not None)
+    sources, outputs = tuple(instruction.input_ids), tuple(instruction.output_ids)
+    return Node(instruction, sources, outputs, shape, True, fold_of(step) is not None)

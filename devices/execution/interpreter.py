@@ -23,6 +23,7 @@ from eagre.devices.protocol.specs import Spec, spec_of
 # Waits for the value of a `receive` op, by output id, for as long as the callback returns false.
 # The last argument names where it comes from.
 Receive = Callable[[int, Callable[[], bool], str], Any]
+_SEVERAL = list, tuple
 
 
 class Interpreter(ABC):
@@ -63,9 +64,8 @@ class Interpreter(ABC):
 
     def _run_op(self, op: Prepared, record: Record, donors: Sequence[int] = ()) -> None:
         store, step, first = self.store, op.step, record[OUTPUT]
-        operands, sources = list(record[OPERANDS:]), []
+        operands, sources = list(record[OPERANDS:]), op.sources(record)
         for position in op.positions:
-            sources.append(record[position])
             operands[position - OPERANDS] = store.values.get(record[position], self._loss)
         try:
             if self.hardware.has_own_memory:
@@ -133,7 +133,7 @@ class Interpreter(ABC):
             attrs = {name: _as_attribute(value) for name, value in zip(step.late, late, strict=True)}
         if op.takes_buffer:
             attrs["out"] = self._output(op, operands, donors)
-        elif not (step.on_host or op.kernel.may_view):  # those may take none of the device's memory
+        elif op.is_large and not (step.on_host or op.kernel.may_view):  # those may take none of the device's memory
             self.store.memory.require(op.nbytes)
         if step.op == "constant":
             self.transfers.count(HOST_TO_DEVICE, op.nbytes)
@@ -150,12 +150,13 @@ class Interpreter(ABC):
         store.memory.require(op.nbytes)
         return store.memory.allocate(spec)
 
-    def _keep(self, op: Prepared, first: int, results: Any, sources: list[int]) -> None:
+    def _keep(self, op: Prepared, first: int, results: Any, sources: Sequence[int]) -> None:
         step, separate = op.step, self.hardware.has_own_memory
-        if not isinstance(results, (list, tuple)):
+        if not isinstance(results, _SEVERAL):
             (spec,) = step.outputs
-            result = _checked(op.xp, results, spec)
-            self.store.put(first, result, sources, on_host=separate and (step.on_host or is_text(result)))
+            if type(results) is not op.xp.ndarray or (results.dtype, results.shape) != spec:
+                results = _checked(op.xp, results, spec)
+            self.store.put(first, results, sources, on_host=separate and (step.on_host or is_text(results)))
             return
         if not op.kernel.handles_failures:
             results = [_checked(op.xp, result, spec) for result, spec in zip(results, step.outputs, strict=True)]

@@ -4,7 +4,7 @@ It gathers ops into groups, frees each value at its last use, and finds the buff
 A plan only proposes: the executor checks each proposal against the real values, and can always run the ops singly.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +13,7 @@ from eagre.devices.backends.interface import Backend, Unsupported
 from eagre.devices.execution import buffers, grouping
 from eagre.devices.execution.grouping import Node
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
+from eagre.devices.kernels.registry import KERNELS
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Entry, Record, Role
 from eagre.devices.protocol.programs import FUSED, Instruction, Program
 
@@ -31,26 +32,33 @@ class Task(NamedTuple):
     variables: list[set[int]]  # the old values of each variable that gets its result, which only its failure needs
 
 
+class Variant(NamedTuple):
+    backend: Backend
+    donors: list[int | None]  # for each output, the position of the input that it is written over
+    nbytes: int  # of the other outputs
+
+
 class Fusion:
-    """What all groups of one structure share: a body, and its back end for each set of inputs that it overwrites."""
+    """What all groups of one structure share: a body, and a variant for each set of inputs that are donated."""
 
     def __init__(self, name: str, body: Program, make: Callable[[dict[int, int]], Backend]) -> None:
-        self.name, self._body, self._make = name, body, make
+        self.name, self.body, self._make = name, body, make
         made = {id: spec for each in body.instructions for id, spec in enumerate(each.step.outputs, each.output)}
         self.specs = [made[id] for id in body.outputs]
-        self._backends: dict[tuple[int, ...], tuple[Backend, list[int]] | str] = {}
+        self._variants: dict[tuple[int, ...], Variant | str] = {}
 
-    def backend(self, donated: tuple[int, ...]) -> tuple[Backend, list[int]]:
-        """Also gives each output's buffer, where the lowest numbers are the inputs'."""
-        if donated not in self._backends:
-            holders = buffers.assign_buffers(self._body, donated).holders
+    def variant(self, donated: tuple[int, ...]) -> Variant:
+        if donated not in self._variants:
+            holders = buffers.assign_buffers(self.body, donated).holders
+            donors = [holders[id] if holders[id] in donated else None for id in self.body.outputs]
+            nbytes = sum(spec.nbytes for spec, donor in zip(self.specs, donors, strict=True) if donor is None)
             try:
-                self._backends[donated] = self._make(holders), [holders[id] for id in self._body.outputs]
+                self._variants[donated] = Variant(self._make(holders), donors, nbytes)
             except Exception as error:  # remembered, since compiling again would be slow and fail again
-                self._backends[donated] = str(error) if type(error) is Unsupported else repr(error)[:200]
-        if isinstance(found := self._backends[donated], str):
-            raise Unsupported(found)
-        return found
+                self._variants[donated] = str(error) if type(error) is Unsupported else repr(error)[:200]
+        if isinstance(variant := self._variants[donated], str):
+            raise Unsupported(variant)
+        return variant
 
 
 class Group(NamedTuple):
@@ -102,8 +110,9 @@ class Pipeline:
         nodes = []
         for record in records:
             op, id = steps[record[STEP]], record[OUTPUT]
-            sources, outputs = [record[position] for position in op.positions], range(id, id + len(op.step.outputs))
-            nodes.append(Node((op, record), sources, outputs, None if id in single else op.block_shape, op.overtakes))
+            outputs = (id,) if len(op.step.outputs) == 1 else tuple(range(id, id + len(op.step.outputs)))
+            shape = None if id in single else op.block_shape
+            nodes.append(Node((op, record), op.sources(record), outputs, shape, op.overtakes))
         groups = grouping.group(nodes, freed)
         plan: list[Planned] = list(freed.difference(*[dying for _, dying in groups]))
         for position, (members, dying) in enumerate(groups):
@@ -114,9 +123,12 @@ class Pipeline:
             elif op.step.op == FUSED and record[OUTPUT] not in single:
                 fallback = partial(self._plan, [record], dying, steps)
                 plan.append(Group(self._compiled(op), [op], [record[OUTPUT]], node.sources, node.outputs, fallback))
-            elif op.runs_programs or op.takes_buffer:
-                following = (groups[at] for at in range(position + 1, len(groups)))
-                plan.append(_task(node, dying, following))
+            elif op.runs_programs:
+                variables = _assigned(node, groups, position + 1)
+                plan.append(Task(op, record, list(dying.intersection(node.sources)), variables))
+            elif op.takes_buffer:
+                variables = _assigned(node, groups, position + 1) if op.step.op == "setitem" else []
+                plan.append(Task(op, record, buffers.donors(op.step, node.sources, dying.union(*variables)), variables))
             else:
                 plan.append(record)
             plan += dying
@@ -155,16 +167,13 @@ class Pipeline:
         return self._fusions[key]
 
 
-def _task(node: Node, dying: set[int], following: Iterable[tuple[list[Node], set[int]]]) -> Task:
-    op, record = node.item
-    variables = []
-    if op.runs_programs or op.step.op == "setitem":
-        for (later, *_), replaced in following:
-            step = later.item[0].step
-            if step.op != "assign" or step.custom or later.sources[2] not in node.outputs:
-                break
-            if replaced.issuperset(old := later.sources[:2]):
-                variables.append(set(old))
-    if op.runs_programs:
-        return Task(op, record, [id for id in node.sources if id in dying], variables)
-    return Task(op, record, buffers.donors(op.step, node.sources, dying.union(*variables)), variables)
+def _assigned(node: Node, groups: Sequence[tuple[list[Node], set[int]]], start: int) -> list[set[int]]:
+    """The dying old values of the variables to which an op's results are assigned straight after it."""
+    variables, results = [], range(node.outputs[0], node.outputs[-1] + 1)
+    for position in range(start, len(groups)):
+        (later, *_), dying = groups[position]
+        if later.item[0].kernel is not KERNELS["assign"] or later.sources[2] not in results:
+            break
+        if dying.issuperset(old := later.sources[:2]):
+            variables.append(set(old))
+    return variables

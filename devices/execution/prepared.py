@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from eagre.devices.backends.blocks import BLOCK, EXACT
+from eagre.devices.backends.blocks import EXACT
 from eagre.devices.backends.hardware import Hardware
 from eagre.devices.execution.buffers import is_view
 from eagre.devices.execution.custom import CustomKernels
@@ -23,7 +24,7 @@ from eagre.devices.protocol.specs import Shape
 
 Inline = Callable[[dict[int, Any], Record], Any]
 
-_MIN_BLOCKS = 4  # a smaller array stays in the cache anyway
+MIN_ITEMS = 1 << 18  # of an op that runs in blocks; a smaller array stays in the cache anyway
 _COMMON_KERNELS = collectives.KERNELS | {name: Kernel(run) for name, run in CONTROL_FLOW.items()}
 
 
@@ -40,6 +41,7 @@ class Prepared:
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
         self.is_large = self.nbytes >= LARGE
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
+        self.sources = _picker(self.positions)  # from a record, the ids of its inputs
         self.call = self._bind()
         self.inline = self._bind_inline()
         self.takes_buffer = (
@@ -89,13 +91,13 @@ class Prepared:
     def block_shape(self) -> Shape | None:
         """Its shape, if it can run block by block: it is elementwise and large, and no item can make it fail."""
         step = self.step
-        if self.xp is not np or step.custom or step.refusal or step.on_host or self.nbytes < _MIN_BLOCKS * BLOCK:
+        if self.xp is not np or step.custom or step.refusal or step.on_host or self.nbytes < MIN_ITEMS:
             return None
         result, arrays = step.outputs[0], [step.inputs[position - OPERANDS] for position in self.positions]
         fits = (
             (step.op in UFUNCS or step.op in ("astype", "where"))
             and all(spec.complete and spec.dtype.kind in "biuf" for spec in (result, *arrays))
-            and math.prod(result.shape) >= _MIN_BLOCKS * BLOCK
+            and math.prod(result.shape) >= MIN_ITEMS
             and (step.op != "pow" or result.dtype.kind == "f")
             and (step.op in EXACT or all(x.shape == result.shape or math.prod(x.shape) == 1 for x in arrays))
         )
@@ -104,6 +106,11 @@ class Prepared:
     def write(self, *operands: Any, out: Any) -> None:
         """`call` with `out=`, for a kernel that lacks it."""
         out[...] = self.call(*operands)
+
+
+def _picker(positions: list[int]) -> Callable[[Record], tuple[int, ...]]:
+    first = positions[0] if positions else 0
+    return itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(first, first + len(positions)))
 
 
 def _as_array(asarray: Callable[[Any], Any], call: Callable[..., Any], *operands: Any) -> Any:

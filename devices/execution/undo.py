@@ -1,7 +1,6 @@
 """Lets a write go straight into a variable's buffer, although a failed op or call must leave its old value whole."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,6 @@ from eagre.devices.backends.hardware import Hardware
 from eagre.devices.execution.prepared import Prepared
 from eagre.devices.memory.allocator import Buffer
 from eagre.devices.memory.store import Store
-from eagre.devices.protocol.failures import Failure
 
 _SHARE = 4  # a log holds at most this fraction of its buffer; beyond that, copying the buffer is as quick
 _ENTRY_BYTES = 512
@@ -19,6 +17,7 @@ class UndoLog:
     """The items that writes have replaced in one buffer."""
 
     def __init__(self, buffer: Buffer) -> None:
+        self._buffer, buffer.undo = buffer, self
         self.owners = buffer.owners  # the variable's own references, which do not stand in the way of a write
         self._room = buffer.nbytes // _SHARE
         self._restores: list[Callable[[], Any]] = []
@@ -35,21 +34,17 @@ class UndoLog:
             self._restores.append(partial(op.call, array, old.copy(), *index, out=array))
         return self._room >= 0
 
-    def roll_back(self) -> None:
-        for restore in reversed(self._restores):
+    def end(self, *, failed: bool) -> None:
+        self._buffer.undo = None
+        for restore in reversed(self._restores) if failed else ():
             restore()
 
 
-@contextmanager
-def undoing(store: Store, variables: Iterable[set[int]], result: int) -> Iterator[None]:
-    """Logs the writes into each buffer that only one variable's ids refer to, and undoes them if `result` fails."""
-    logs = {}
+def begin(store: Store, variables: Iterable[set[int]]) -> list[UndoLog]:
+    """Starts a log for each buffer that only one variable's ids refer to."""
+    logs = []
     for ids in variables:
         buffer, *others = {store.buffers.get(id) for id in ids}
         if buffer is not None and not others and buffer.owners == len(ids):
-            logs[buffer] = buffer.undo = UndoLog(buffer)
-    yield
-    for buffer, log in logs.items():
-        buffer.undo = None
-        if type(store.values[result]) is Failure:
-            log.roll_back()
+            logs.append(UndoLog(buffer))
+    return logs

@@ -74,13 +74,14 @@ class Memory:
 
     def require(self, nbytes: int) -> None:
         """Fails the op that would take the device past its limit."""
+        if self.current + nbytes + self._pooled <= self.limit:
+            return
         if self.current + nbytes > self.limit:
             raise ResourceExhaustedError(
                 f"out of memory: it needs {format_bytes(nbytes)}, and {format_bytes(self.current)} "
                 f"of the device's {format_bytes(self.limit)} are in use"
             )
-        if self.current + nbytes + self._pooled > self.limit:
-            self._trim(self.limit - self.current - nbytes)
+        self._trim(self.limit - self.current - nbytes)
 
     def charge(self, nbytes: int) -> None:
         """Counts a new buffer, or fails if there is no room for it."""

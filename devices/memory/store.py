@@ -5,7 +5,7 @@ from typing import Any
 
 from eagre.devices.memory.allocator import LARGE, Buffer, Memory, is_worth_copying, root_of
 from eagre.devices.protocol.failures import Failure
-from eagre.devices.protocol.specs import Spec, spec_of
+from eagre.devices.protocol.specs import Spec
 
 
 class Store:
@@ -102,7 +102,8 @@ class Store:
             return False
         value = self.values[id]
         # Only a whole buffer in C order, as a fresh result has: layout decides the order of later sums, and their bits.
-        return spec_of(value) == spec and value.nbytes == buffer.root.nbytes and _is_writable_in_c_order(value)
+        is_whole = (value.dtype, value.shape) == spec and value.nbytes == buffer.root.nbytes
+        return is_whole and _is_writable_in_c_order(value)
 
     def _buffer_around(self, root: Any, sources: Sequence[int]) -> Buffer | None:
         for source in sources:

@@ -1,5 +1,6 @@
 """A spec: the dtype and shape of a value, as far as they are known."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +22,7 @@ class Spec(NamedTuple):
 
     @property
     def complete(self) -> bool:
-        return self.ranked and None not in self.shape
+        return self.dtype is not None and self.shape is not None and None not in self.shape
 
     @property
     def ndim(self) -> int:
@@ -32,10 +33,7 @@ class Spec(NamedTuple):
         """The size of a dense array of this spec; 0 unless it is complete."""
         if not self.complete or isinstance(self.dtype, type):
             return 0
-        total = self.dtype.itemsize
-        for size in self.shape:
-            total *= size
-        return total
+        return self.dtype.itemsize * math.prod(self.shape)
 
     def admits(self, other: "Spec") -> bool:
         """Whether the two could describe one value."""

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 from device_programs import Device, entries_of, op_by_op, trace
 
-from eagre.devices.backends.blocks import BLOCK, Blocks
+from eagre.devices.backends.blocks import Blocks
+from eagre.devices.execution.prepared import MIN_ITEMS
 from eagre.devices.backends.hardware import Hardware, SimulatedGpu
 from eagre.devices.execution import pipeline
 from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.protocol import errors
 from eagre.devices.protocol.failures import Failure
 
-SHAPE = (515, 1031)  # eight blocks and a ragged ninth
+SHAPE = (515, 1031)  # its last block is ragged
 
 
 def data(seed, shape=SHAPE, dtype="float32"):
@@ -48,7 +49,7 @@ def runs(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
 def test_every_ufunc_gives_the_same_bits_in_blocks(dtype, runs):
-    x, y = data(0, (4 * BLOCK + 37,), dtype), data(1, (4 * BLOCK + 37,), dtype)
+    x, y = data(0, (MIN_ITEMS + 37,), dtype), data(1, (MIN_ITEMS + 37,), dtype)
     names = [name for name, accepts in UFUNCS.items() if dtype in accepts and (name, dtype) != ("pow", "int32")]
     for name in names:
         program = trace(lambda xp, x, y, f=name: xp.apply(f, *(xp.positive(x), y)[: getattr(np, f).nin]), x, y)
