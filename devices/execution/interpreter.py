@@ -70,16 +70,23 @@ class Interpreter(ABC):
         try:
             if self.hardware.has_own_memory:
                 self._bring_together(op, record, operands)
-            if (failure := self._obstacle(op, first, operands)) is not None:
+            may_stop = Failure in map(type, operands) or op.runs_programs or step.refusal or self._is_cancelled(first)
+            if may_stop and (failure := self._obstacle(op, first, operands)) is not None:
                 store.put_all(first, [failure] * len(step.outputs))
             elif op.runs_programs:
                 self._run_programs(op, record, operands, donors)
             elif step.op == RECEIVE:
                 self._import(op, first)
+            elif op.takes_buffer:
+                self._keep(op, first, op.call(*operands, out=self._output(op, operands, donors)), sources)
             else:
                 if step.custom:
                     store.expose(*sources)
-                self._keep(op, first, self._call_kernel(op, operands, donors), sources)
+                if op.is_large and not (step.on_host or op.kernel.may_view):  # those may take no device memory
+                    store.memory.require(op.nbytes)
+                self._keep(op, first, op.call(*operands), sources)
+                if step.op == "constant":
+                    self.transfers.count(HOST_TO_DEVICE, op.nbytes)
         except Exception as error:
             self._fail(op, first, operands, error, range(first, first + len(step.outputs)))
 
@@ -125,19 +132,6 @@ class Interpreter(ABC):
         self._keep(op, id, self.transfers.inward(data, direction, on_host=step.on_host), [])
         if is_upload:
             self.store.note_upload(id)
-
-    def _call_kernel(self, op: Prepared, operands: list[Any], donors: Sequence[int]) -> Any:
-        step, attrs = op.step, {}
-        if step.late:
-            operands, late = operands[: -len(step.late)], operands[-len(step.late) :]
-            attrs = {name: _as_attribute(value) for name, value in zip(step.late, late, strict=True)}
-        if op.takes_buffer:
-            attrs["out"] = self._output(op, operands, donors)
-        elif op.is_large and not (step.on_host or op.kernel.may_view):  # those may take none of the device's memory
-            self.store.memory.require(op.nbytes)
-        if step.op == "constant":
-            self.transfers.count(HOST_TO_DEVICE, op.nbytes)
-        return op.call(*operands, **attrs)
 
     def _output(self, op: Prepared, operands: list[Any], donors: Sequence[int]) -> Any:
         """The first of the planned donors that nothing else refers to, else a buffer from the pool."""
@@ -200,12 +194,6 @@ class Interpreter(ABC):
         else:
             self.progress.note_cancelled(failure.id)
         return failure
-
-
-def _as_attribute(value: Any) -> Any:
-    if value.dtype.kind not in "iu" or value.ndim > 1:
-        raise ValueError(f"a shape or axis must be an integer scalar or vector, not {spec_of(value)}")
-    return tuple(value.tolist()) if value.ndim else int(value)
 
 
 def is_text(value: Any) -> bool:

@@ -20,7 +20,7 @@ from eagre.devices.memory.allocator import LARGE
 from eagre.devices.protocol.control_flow import CONTROL_FLOW
 from eagre.devices.protocol.instructions import OPERANDS, RECEIVE, Record, Role, Step
 from eagre.devices.protocol.programs import CALL
-from eagre.devices.protocol.specs import Shape
+from eagre.devices.protocol.specs import Shape, spec_of
 
 Inline = Callable[[dict[int, Any], Record], Any]
 
@@ -56,7 +56,8 @@ class Prepared:
         """The kernel as a function of its operands."""
         step = self.step
         if self.kernel.bind is None or step.refusal or not all(spec.ranked for spec in step.inputs):
-            return partial(self.kernel.run, self.xp, **step.attrs)
+            call = partial(self.kernel.run, self.xp, **step.attrs)
+            return partial(_with_attributes, call, step.late) if step.late else call
         return self.kernel.bind(self.xp, tuple(spec.dtype for spec in step.inputs), **step.attrs)
 
     def _bind_inline(self) -> Inline | None:
@@ -111,6 +112,15 @@ class Prepared:
 def _picker(positions: list[int]) -> Callable[[Record], tuple[int, ...]]:
     first = positions[0] if positions else 0
     return itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(first, first + len(positions)))
+
+
+def _with_attributes(call: Callable[..., Any], names: tuple[str, ...], *operands: Any, **attrs: Any) -> Any:
+    """The last operands are attributes that the caller gave as tensors."""
+    for name, value in zip(names, operands[-len(names) :], strict=True):
+        if value.dtype.kind not in "iu" or value.ndim > 1:
+            raise ValueError(f"a shape or axis must be an integer scalar or vector, not {spec_of(value)}")
+        attrs[name] = tuple(value.tolist()) if value.ndim else int(value)
+    return call(*operands[: -len(names)], **attrs)
 
 
 def _as_array(asarray: Callable[[Any], Any], call: Callable[..., Any], *operands: Any) -> Any:

@@ -36,7 +36,7 @@ class Buffer:
         self.on_host = on_host  # a GPU keeps it outside its own memory
         self.nbytes = nbytes  # that count towards the device's memory
         self.reusable = reusable  # false once anything outside the executor may hold or share it
-        self.owners = 0
+        self.owners = 1
         self.upload: int | None = None  # the id under which it came from the client, who still has a copy
         self.undo: Any = None  # while it is a variable's and an op may write into it: the log of those writes
 
@@ -74,18 +74,18 @@ class Memory:
 
     def require(self, nbytes: int) -> None:
         """Fails the op that would take the device past its limit."""
-        if self.current + nbytes + self._pooled <= self.limit:
-            return
         if self.current + nbytes > self.limit:
             raise ResourceExhaustedError(
                 f"out of memory: it needs {format_bytes(nbytes)}, and {format_bytes(self.current)} "
                 f"of the device's {format_bytes(self.limit)} are in use"
             )
-        self._trim(self.limit - self.current - nbytes)
+        if self.current + nbytes + self._pooled > self.limit:
+            self._trim(self.limit - self.current - nbytes)
 
     def charge(self, nbytes: int) -> None:
         """Counts a new buffer, or fails if there is no room for it."""
-        self.require(nbytes)
+        if self.current + nbytes + self._pooled > self.limit:
+            self.require(nbytes)
         self.current += nbytes
         if self.current > self.peak:
             self.peak = self.current

@@ -19,19 +19,21 @@ class Store:
     def put(self, id: int, value: Any, sources: Sequence[int] = (), *, on_host: bool = False) -> None:
         """Keeps a result, which may be a view of the value of any id in `sources`."""
         if type(value) is not Failure:
-            root = value if value.base is None else root_of(value)
-            if is_worth_copying(value.nbytes, root.nbytes):
+            root = value
+            if value.base is not None and is_worth_copying(value.nbytes, (root := root_of(value)).nbytes):
                 value = root = value.copy()
-            buffer = self._buffer_around(root, sources)
-            if buffer is None and on_host:
-                buffer = Buffer(root, 0, reusable=False, on_host=True)
-            elif buffer is None:
-                self.memory.charge(root.nbytes)
-                if root.nbytes >= LARGE or root is not value:
-                    buffer = Buffer(root, root.nbytes, reusable=_is_plain(root))
-            if buffer is not None:
-                buffer.owners += 1
-                self.buffers[id] = buffer
+            for source in sources:
+                if self.values.get(source) is root or (source in self.buffers and self.buffers[source].root is root):
+                    buffer = self.buffers[id] = self.buffers.get(source) or self._add_buffer(source)
+                    buffer.owners += 1
+                    break
+            else:
+                if on_host:
+                    self.buffers[id] = Buffer(root, 0, reusable=False, on_host=True)
+                else:
+                    self.memory.charge(nbytes := root.nbytes)
+                    if nbytes >= LARGE or root is not value:
+                        self.buffers[id] = Buffer(root, nbytes, reusable=_is_plain(root))
         self.values[id] = value
 
     def put_all(
@@ -66,8 +68,7 @@ class Store:
     def borrow(self, id: int, value: Any) -> None:
         """Holds a number, or an array that no store owns. It takes no memory here, and is never overwritten."""
         self.values[id] = value
-        buffer = self.buffers[id] = Buffer(root_of(value) if hasattr(value, "base") else value, 0, reusable=False)
-        buffer.owners = 1
+        self.buffers[id] = Buffer(root_of(value) if hasattr(value, "base") else value, 0, reusable=False)
 
     def clear(self) -> None:
         for id in list(self.values):
@@ -105,18 +106,8 @@ class Store:
         is_whole = (value.dtype, value.shape) == spec and value.nbytes == buffer.root.nbytes
         return is_whole and _is_writable_in_c_order(value)
 
-    def _buffer_around(self, root: Any, sources: Sequence[int]) -> Buffer | None:
-        for source in sources:
-            if (buffer := self.buffers.get(source)) is not None:
-                if buffer.root is root:
-                    return buffer
-            elif source in self.values and self.values[source] is root:
-                return self._add_buffer(source)
-        return None
-
     def _add_buffer(self, id: int) -> Buffer:
         buffer = self.buffers[id] = Buffer(self.values[id], self.values[id].nbytes, reusable=False)
-        buffer.owners = 1
         return buffer
 
 

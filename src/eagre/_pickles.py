@@ -29,7 +29,7 @@ _PRIVATE: list[Any] = [
     *(context.DeviceRecord, status.Status, status.DeviceStatus, inspection.Info, failures.Failure, failures.Site),
     *(listing.GraphListing, listing.GraphNode, memory.MemoryByLine, memory.LineMemory, specs.Spec, waits.Wait),
     *(profiling.Profile, summary.Summary, summary.Cost, summary.DeviceCost, measurements.Measurements),
-    *(recording.Recording, recording.Series, instructions.Step, instructions.Role),
+    *(recording.Recording, recording.Series, instructions.Step, instructions.Role, summary.Fallback),
     # cloudpickle stores the code of `eg.grad(f)` and of `Variable.uninitialized`, which calls these.
     *(transforms._positions, transforms._differentiable, transforms._scalar, transforms._named, transforms._filled),
     *(tape.vjp, shapes.conj, dtypes.as_dtype),

@@ -20,6 +20,10 @@ class Span(NamedTuple):
 
 
 class Measurements:
+    fallbacks: Counter[tuple[str, str, Site | None]] = (
+        Counter()
+    )  # by fast path, reason and line; never changed in place
+
     def __init__(self) -> None:
         self.start = self.issued = self.end = 0  # the block began; it ended; the devices had caught up
         self.waits: list[Wait] = []  # the first, for the timeline
@@ -27,7 +31,6 @@ class Measurements:
         self.recordings: dict[str, Recording] = {}
         self.steps: dict[str, list[Step]] = {}  # in the order of a recording's numbers
         self.lost: list[str] = []  # devices that died
-        self.fallbacks: Counter[tuple[str, str, Site | None]] = Counter()  # by fast path, reason and line
 
     def add_wait(self, wait: Wait) -> None:
         totals = self.wait_totals.setdefault((wait.what, wait.site), [0, 0])
@@ -44,8 +47,7 @@ class Measurements:
             if recording is not None and (recording.steps or any(recording.transfers.values()))
         }
         self.steps = {device: list(map(Step.decode, each.steps)) for device, each in self.recordings.items()}
-        for recording in self.recordings.values():
-            self.fallbacks.update(recording.fallbacks)
+        self.fallbacks = sum((each.fallbacks for each in self.recordings.values()), self.fallbacks)
         ends = [each.end + each.offset for each in self.recordings.values()]
         self.end = min(max([self.issued, *ends]), time.time_ns())
 

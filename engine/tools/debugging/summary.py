@@ -1,7 +1,7 @@
 """A profile's totals, as tables."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from eagre.devices.backends.transfers import DIRECTIONS
@@ -45,6 +45,8 @@ class Fallback(NamedTuple):
 
 class Summary:
     """Prints as tables. `devices`, `lines`, `ops`, `waits` and `fallbacks` have all their rows, the greatest first."""
+
+    fallbacks: Sequence[Fallback] = ()  # for a pickle that has none
 
     def __init__(self, measurements: Measurements) -> None:
         self._measurements = measurements

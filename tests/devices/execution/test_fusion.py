@@ -7,9 +7,9 @@ import pytest
 from device_programs import Device, entries_of, op_by_op, trace
 
 from eagre.devices.backends.blocks import Blocks
-from eagre.devices.execution.prepared import MIN_ITEMS
 from eagre.devices.backends.hardware import Hardware, SimulatedGpu
 from eagre.devices.execution import pipeline
+from eagre.devices.execution.prepared import MIN_ITEMS
 from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.protocol import errors
 from eagre.devices.protocol.failures import Failure
