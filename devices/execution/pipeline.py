@@ -4,7 +4,7 @@ It gathers ops into groups, frees each value at its last use, and finds the buff
 A plan only proposes: the executor checks each proposal against the real values, and can always run the ops singly.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -80,7 +80,7 @@ Planned: TypeAlias = Entry | Task | Group
 class Pipeline:
     def __init__(self, steps: PreparedSteps) -> None:
         self._steps, self._hardware = steps, steps.hardware
-        self._fusions: dict[tuple[Any, ...], Fusion] = {}
+        self._fusions: dict[Hashable, Fusion] = {}
 
     def plan_batch(self, entries: Sequence[Entry]) -> Sequence[Planned]:
         steps = self._steps
@@ -144,13 +144,10 @@ class Pipeline:
         numbers = {id: number for number, id in enumerate(inputs + ids)}
         key = ops, *[numbers[id] for node in members for id in node.sources], *[numbers[id] for id in outputs]
         if (fusion := self._fusions.get(key)) is None:
-            if len(self._fusions) >= _CAPACITY:
-                self._fusions.clear()
             instructions = [Instruction(op.step, r[OUTPUT], r[OPERANDS:]) for op, r in zip(ops, records, strict=True)]
             body = grouping.body_of(instructions, inputs, outputs)
             calls = [op.call if op.kernel.writes_out else op.write for op in ops]
-            make = partial(Blocks, body, calls, workers=self._hardware.workers)
-            fusion = self._fusions[key] = Fusion("blocks", body, make)
+            fusion = self._add(key, "blocks", body, partial(Blocks, body, calls, workers=self._hardware.workers))
         immediates = [
             operand
             for op, record in zip(ops, records, strict=True)
@@ -161,10 +158,13 @@ class Pipeline:
         return [Group(fusion, ops, ids, inputs, outputs, fallback, immediates, donors)]
 
     def _compiled(self, op: Prepared) -> Fusion:
-        if (key := (op,)) not in self._fusions:
-            body = op.step.attrs["body"]
-            self._fusions[key] = Fusion("compiled loop", body, lambda holders: self._hardware.compile(body))
-        return self._fusions[key]
+        body = op.step.attrs["body"]
+        return self._fusions.get(op) or self._add(op, "compiled loop", body, lambda _: self._hardware.compile(body))
+
+    def _add(self, key: Hashable, name: str, body: Program, make: Callable[[dict[int, int]], Backend]) -> Fusion:
+        if len(self._fusions) >= _CAPACITY:
+            self._fusions.clear()
+        return self._fusions.setdefault(key, Fusion(name, body, make))
 
 
 def _assigned(node: Node, groups: Sequence[tuple[list[Node], set[int]]], start: int) -> list[set[int]]:

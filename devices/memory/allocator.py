@@ -112,7 +112,7 @@ class Memory:
                 self.recycle(buffer.root)
 
     def recycle(self, root: Any) -> None:
-        """Takes back no more than it has lent, or a kernel that allocates for itself would never get warm memory."""
+        """Pools no more buffers than it gave out, so that kernels which call malloc get recently used pages too."""
         if self._lent[root.nbytes] and root.nbytes >= LARGE and root.flags.c_contiguous:
             self._lent[root.nbytes] -= 1
             self._pool.append(root)

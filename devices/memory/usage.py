@@ -38,7 +38,7 @@ class LargestValues:
 
 
 def _condensed(held: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    held.sort(key=lambda holding: -holding[1])
+    held.sort(key=lambda pair: -pair[1])
     if len(held) <= _EXACT + _SAMPLED:
         return tuple(held)
     ids, sizes = zip(*held[_EXACT:], strict=True)

@@ -5,7 +5,7 @@ An entry is either an id, which frees that value, or a record, a flat tuple of a
 
     (queue, step, output id, operand, operand, ...)
 
-`queue` numbers the device for the client. `step` is a pickled `Step`: all that stays the same when a
+`queue` is the client's number for the device. `step` is a pickled `Step`: all that stays the same when a
 line runs again. Pickle stores it once per batch, so a batch stands alone, needs no table on the device,
 and serves unchanged as the provenance log. An operand is an input's id or, for a Python scalar, the
 scalar itself. An op with several outputs takes consecutive ids.
@@ -46,7 +46,7 @@ class Step(NamedTuple):
     reason: str
     site: Site
     late: tuple[str, ...] = ()  # attributes whose values are the last operands, such as a tensor's shape
-    refusal: Diagnosis | None = None  # set if the client already saw that the op must fail
+    refusal: Diagnosis | None = None  # why the op must fail, if the client could already tell
     on_host: bool = False  # on a GPU, its outputs stay in host memory
     custom: str | None = None  # the key of a custom op's kernel, which was sent ahead
     impure: bool = False  # running it twice is not the same as running it once

@@ -1,4 +1,4 @@
-"""A tensor on its way through a user's Ray call."""
+"""A tensor as it is serialized for a user's Ray task or actor."""
 
 from typing import Any, NamedTuple
 

@@ -18,7 +18,7 @@ class Past(NamedTuple):
     """What the client knows of how the batches went."""
 
     finished: int  # batches up to this one were seen to finish
-    untraced: int  # batches up to this one went to a node that is gone, and its progress with it
+    untraced: int  # batches up to this one went to a node that is gone, and its progress file with it
     cancelled: frozenset[int]  # ops
     stopped: dict[int, Failure]  # ops that a failure on another component ended
     cancellations: tuple[tuple[int, int], ...]  # unconfirmed: they took the ops from a batch on and below an id
@@ -54,7 +54,7 @@ def amended(batch: Batch, past: Past, progress: Progress) -> Amended:
         if type(entry) is tuple:
             step, id, refusal = _decode(entry[STEP]), entry[OUTPUT], None
             passed = id not in at_death and (has_run or bool(ahead - {BETWEEN_OPS}))
-            if at_death[id] > 1 and step.op != RECEIVE:  # waiting kills nobody
+            if at_death[id] > 1 and step.op != RECEIVE:  # a wait cannot have caused the death
                 refusal = _BLAMED
             elif id in known or (id < below and not passed and _is_cancellable(step)):
                 refusal = _CANCELLED

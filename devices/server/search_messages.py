@@ -11,14 +11,14 @@ DROPPED = "dropped"
 
 
 class Finding(NamedTuple):
-    """Where a NaN or infinity was made or met; or else, where the replay has a gap. Findings sort by `rank`."""
+    """Where a NaN or infinity was made or first seen; or else, where an op could not be run again (a gap). Findings sort by `rank`."""
 
     # Whether it is only a gap; the id of the op or value, negated for a gap, as the nearest explains most; the
     # position inside a call.
     rank: tuple[bool, int, int]
     device: str
     detail: str = ""
-    record: Record | None = None  # of the op that made it, unless it was met in a value that could not be replayed
+    record: Record | None = None  # of the op that made it, unless it was seen in a value that could not be replayed
     inner: Step | None = None  # the op inside, if that is a call
     gap: str | None = None  # why something was not replayed: `DROPPED`, or a sentence
 

@@ -32,7 +32,7 @@ class Service:
     def __init__(
         self, hardware: Hardware, network: Network, owner: str, progress: Progress, loss: Failure | None
     ) -> None:
-        """`progress` follows the `owner`'s work. `loss` stands for every value that died with an earlier epoch."""
+        """`progress` records the `owner`'s work. `loss` stands for every value that died with an earlier epoch."""
         self._hardware, self._network, self._owner, self._progress, self._loss = (
             hardware,
             network,

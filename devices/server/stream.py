@@ -1,4 +1,4 @@
-"""One client's view of a device: it runs the client's batches and answers the requests that end them."""
+"""A stream: one client's work on a device. It runs the batches, and answers the requests that end them."""
 
 import threading
 from functools import partial
@@ -29,10 +29,10 @@ class Stream:
         self._network, self._progress = network, progress
         executor.progress = progress
         self.searches: dict[int, Search] = {}  # by ticket
-        self._claims = threading.Lock()
-        self._reached = -1  # the last batch whose request was taken up in order
-        self._overtaken: set[int] = set()  # later batches whose requests are answered already
-        self._reported: tuple[Failure, ...] = ()  # and unread when last heard of, in case the scheduler dies
+        self._lock = threading.Lock()
+        self._reached = -1  # the last batch that has run
+        self._overtaken: set[int] = set()  # later batches whose requests were answered early, by `overtake`
+        self._reported: tuple[Failure, ...] = ()  # those still unread, kept in case the scheduler dies
         self._unreported: set[int] = set()  # ops that fail only because they must not be replayed
         self._cancel_below = 0
         self._cancellable = True
@@ -42,13 +42,13 @@ class Stream:
         try:
             if batch.number > self._reached:  # else a reader was interrupted while it sent this
                 self._execute(batch, sources)
-            with self._claims:
+            with self._lock:
                 self._reached = batch.number
                 if batch.request is None or batch.number in self._overtaken:
                     self._overtaken.discard(batch.number)
                     return None
             return self._answer(batch.request)
-        finally:  # before the reply, so that whoever has the reply finds the ledger up to date
+        finally:  # before the reply, so that the scheduler knows of the failures by the time the client has it
             if self.executor.failures:
                 self._report()
 
@@ -107,7 +107,7 @@ class Stream:
 
     def _set_cancellable(self, cancellable: bool | None) -> None:
         """Work that was done before a death is not pending, although it is being done again."""
-        with self._claims:
+        with self._lock:
             self._cancellable = self._cancellable if cancellable is None else cancellable
             self.executor.cancel_below = self._cancel_below if self._cancellable else 0
             self.executor.joint_calls.listening = self._cancellable
@@ -126,7 +126,7 @@ class Stream:
 
     def overtake(self, number: int, request: Request) -> Any:
         """From another thread, answers a read whose values exist but which waits behind later ops."""
-        with self._claims:
+        with self._lock:
             if number <= self._reached or not self.holds(*request.args):
                 return None
             self._overtaken.add(number)
@@ -179,7 +179,7 @@ class Stream:
         return self.executor.store.memory.stats()
 
     def usage(self) -> tuple[list[tuple[int, int]], int]:
-        """The bytes that each of this client's values takes, and that those of all clients do."""
+        """The bytes of each of this client's values, and the total for all clients."""
         return usage(self.executor.store), self.executor.store.memory.current
 
     def reset_memory_stats(self) -> None:

@@ -20,9 +20,8 @@ class Span(NamedTuple):
 
 
 class Measurements:
-    fallbacks: Counter[tuple[str, str, Site | None]] = (
-        Counter()
-    )  # by fast path, reason and line; never changed in place
+    # By fast path, reason and line. It is replaced and never changed, and older pickles have none.
+    fallbacks: Counter[tuple[str, str, Site | None]] = Counter()  # noqa: RUF012
 
     def __init__(self) -> None:
         self.start = self.issued = self.end = 0  # the block began; it ended; the devices had caught up
