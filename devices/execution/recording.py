@@ -57,7 +57,7 @@ class Recording:
         self.memory = Series(now, memory)
         self.transferred = {direction: Series(now, 0) for direction in DIRECTIONS}
         self.transfers = dict.fromkeys(DIRECTIONS, 0)
-        self.fallbacks: Counter[tuple[str, str, Site]] = Counter()  # by the fast path that gave up, reason and line
+        self.fallbacks: Counter[tuple[str, str, Site | None]] = Counter()  # by fast path, reason and line
 
 
 class Recorder:

@@ -1,5 +1,6 @@
 """A failure as plain data, which stands where a value would and becomes an exception when read."""
 
+import logging
 import os
 import pickle
 import traceback
@@ -53,7 +54,7 @@ class Failure:
     stopped: tuple[str, int] | None = None  # if this only reports that it ended a peer's op: that device and op
     usage: tuple[tuple[int, int], ...] = ()  # if memory ran out, the ids and bytes of the values that had most
 
-    # It weighs nothing, and no ufunc accepts it: the executor's quick path needs no test for it.
+    # It takes no memory, and no ufunc accepts it, so the executor need not test a small ufunc's inputs.
     nbytes: ClassVar[int] = 0
     __array_ufunc__: ClassVar[None] = None
 
@@ -126,6 +127,7 @@ def diagnose(error: BaseException, *, with_stack: bool = False) -> Diagnosis:
     return Diagnosis(error_type, message, _pickle_class(type(error)), stack.rstrip())
 
 
+_logger = logging.getLogger("eagre")
 _HEAP_TYPE = 1 << 9  # the flag of classes that are not built in
 _DEVICES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -139,6 +141,7 @@ def _pickle_class(cause: type[BaseException]) -> bytes | None:
     try:
         return cloudpickle.dumps(cause)
     except Exception:
+        _logger.debug("eagre: the error will not also be a %s", cause.__name__, exc_info=True)
         return None
 
 
@@ -160,5 +163,6 @@ def _error_class(error_type: type[errors.OpError], cause_type: bytes | None) -> 
         mixed = type(error_type.__name__, (error_type, cause), {"__module__": error_type.__module__})
         errors.OpError.__init__(_blank(mixed), "")
     except Exception:  # the class is not importable here, or cannot be combined
+        _logger.debug("eagre: the error will be only a %s", error_type.__name__, exc_info=True)
         return error_type
     return mixed

@@ -11,7 +11,7 @@ DROPPED = "dropped"
 
 
 class Finding(NamedTuple):
-    """Where a NaN or infinity was made or first seen; or else, where an op could not be run again (a gap). Findings sort by `rank`."""
+    """Where a NaN or infinity was made or first seen, or else a gap: an op that could not be run again."""
 
     # Whether it is only a gap; the id of the op or value, negated for a gap, as the nearest explains most; the
     # position inside a call.
