@@ -1,11 +1,14 @@
-"""Starts or joins Ray as a good guest: no outside traffic, no noise, and the process left as it was."""
+"""Starts or joins Ray without outside traffic or printed output, and leaves the process's settings as they were."""
 
 import faulthandler
 import functools
 import inspect
 import logging
 import os
+import shutil
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -14,6 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from eagre.actors import ray_cleanup
 from eagre.devices.protocol.errors import UnavailableError
 
 # Ray's own processes inherit these. They apply to a private Ray alone, never to a user's cluster.
@@ -22,7 +26,7 @@ QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working directory
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it aborts the process after a handled SIGTERM
-    "RAY_worker_niceness": "0",  # devices do the program's work, so they must not yield to its waiting threads
+    "RAY_worker_niceness": "0",  # devices do the program's work, so they get the same priority as it has
     # Without a dashboard nobody reads these, and they add to the cost of every call.
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
@@ -35,11 +39,15 @@ _QUIET_CONSTANTS = {
 }
 _START_SECONDS = 180
 _REGISTER_SECONDS = 5  # after which Ray does its own waiting
+_CLEANUP_SECONDS = 10
+# A Unix socket's path has at most 103 bytes on macOS and 107 on Linux. Ray adds up to 63 to its folder's path.
+_MAX_FOLDER_BYTES = (103 if sys.platform == "darwin" else 107) - 63
 
 _lock = threading.Lock()
 _jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-_keeper: threading.Thread | None = None
+_ray_thread: threading.Thread | None = None
 _own_session: object | None = None
+_folder: "_Folder | None" = None  # of the private Ray
 
 
 def session() -> object | None:
@@ -52,14 +60,16 @@ def connect(address: str | None) -> object:
     """Uses the running Ray, else joins `address` or `RAY_ADDRESS`, else starts a private one."""
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     _refuse_ray_client(address)
-    _on_keeper(lambda: _connect(address))
+    _on_ray_thread(lambda: _connect(address))
     return session()
 
 
 def disconnect() -> None:
     """Ends the connection, and the private Ray with it, if eagre made it."""
     if _own_session is not None and _own_session is session():
-        _on_keeper(lambda: sys.modules["ray"].shutdown(wait_for_processes=True))
+        _on_ray_thread(lambda: sys.modules["ray"].shutdown(wait_for_processes=True))
+    if _folder is not None:  # also if the user has shut the private Ray down
+        _on_ray_thread(_remove_folder)
 
 
 def _refuse_ray_client(address: str) -> None:
@@ -71,12 +81,12 @@ def _refuse_ray_client(address: str) -> None:
         )
 
 
-def _on_keeper(job: Callable[[], None]) -> None:
+def _on_ray_thread(job: Callable[[], None]) -> None:
     """Runs a job on a thread that never ends: Ray's daemons die with the thread that started them.
 
     Off the main thread, Ray also leaves signal handlers alone, and Ctrl-C cannot stop it halfway.
     """
-    global _keeper
+    global _ray_thread
     outcome: SimpleQueue[BaseException | None] = SimpleQueue()
 
     def report() -> None:
@@ -91,9 +101,9 @@ def _on_keeper(job: Callable[[], None]) -> None:
             _jobs.get()()
 
     with _lock:
-        if _keeper is None or not _keeper.is_alive():
-            _keeper = threading.Thread(target=serve, name="eagre-ray-keeper", daemon=True)
-            _keeper.start()
+        if _ray_thread is None or not _ray_thread.is_alive():
+            _ray_thread = threading.Thread(target=serve, name="eagre-ray", daemon=True)
+            _ray_thread.start()
     _jobs.put(report)
     try:
         error = outcome.get(timeout=_START_SECONDS)
@@ -104,9 +114,10 @@ def _on_keeper(job: Callable[[], None]) -> None:
 
 
 def _connect(address: str) -> None:
-    global _own_session
+    global _own_session, _folder
     if session() is not None:
         return
+    _remove_folder()
     with _process_restored():
         with _without_widget_advice():
             import ray
@@ -114,10 +125,12 @@ def _connect(address: str) -> None:
         if address == "local":
             try:
                 with quiet_start():
-                    ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+                    _folder = _Folder()
+                    ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=_folder.path)
             except Exception as error:  # Ray raises the bare class when it times out on a busy machine
+                _remove_folder()
                 raise UnavailableError(f"the private Ray did not start; the next op tries again: {error}") from error
-            _omit_death_notices(session())
+            _hide_worker_death_messages(session())
         else:
             try:
                 ray.init(address, logging_level=logging.ERROR)
@@ -126,7 +139,59 @@ def _connect(address: str) -> None:
     _own_session = session()
 
 
-def _omit_death_notices(private: object) -> None:
+class _Folder:
+    """A new folder for a private Ray's sockets, logs and spilled objects, and the process that will remove it."""
+
+    def __init__(self) -> None:
+        import psutil  # Ray has put its own copy on the path
+        from ray._common.utils import get_default_system_temp_dir
+
+        parent = os.path.abspath(get_default_system_temp_dir())  # `RAY_TMPDIR` or `TMPDIR`, if set
+        if len(os.fsencode(os.path.join(parent, "eagre-12345678"))) > _MAX_FOLDER_BYTES:
+            parent = "/tmp"
+        os.makedirs(parent, exist_ok=True)
+        self.path = tempfile.mkdtemp(prefix="eagre-", dir=parent)
+        self._cleaner = subprocess.Popen(
+            [sys.executable, "-I", "-S", ray_cleanup.__file__, self.path, os.path.dirname(psutil.__path__[0])],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,  # so that Ctrl-C, or a signal to the driver's process group, spares it
+        )
+
+    def release(self) -> None:
+        """Closes this process's end of the pipe. The cleaner acts once no process has that end open."""
+        assert self._cleaner.stdin
+        self._cleaner.stdin.close()
+
+    def remove(self) -> None:
+        self.release()
+        with suppress(subprocess.TimeoutExpired):  # it goes on alone
+            self._cleaner.wait(_CLEANUP_SECONDS)
+        shutil.rmtree(self.path, ignore_errors=True)  # in case someone has killed the cleaner
+
+
+def _remove_folder() -> None:
+    global _folder
+    folder, _folder = _folder, None
+    if folder is not None:
+        folder.remove()
+
+
+def _forget_folder() -> None:
+    """A forked child must neither remove its parent's folder nor delay its removal."""
+    global _folder
+    folder, _folder = _folder, None
+    if folder is not None:
+        folder.release()
+
+
+os.register_at_fork(after_in_child=_forget_folder)
+
+
+def _hide_worker_death_messages(private: object) -> None:
     """Ray prints a paragraph when a worker dies. eagre reports a device's death itself, and Ray a task's in its error.
 
     Everything else is still printed, and so is all of any other Ray that this process joins later.
@@ -147,7 +212,7 @@ def _omit_death_notices(private: object) -> None:
 def quiet_start() -> Iterator[None]:
     """While it lasts, Ray nodes start on loopback and without the API server.
 
-    That server asks the cloud metadata addresses who it is, whatever the dashboard and usage settings.
+    That server sends requests to cloud metadata addresses, whatever the dashboard and usage settings.
     """
     from ray._private import node, ray_constants, services, utils
 
@@ -165,7 +230,7 @@ def quiet_start() -> Iterator[None]:
 
 
 def _once_registered(get_node: Callable[[str, str], Any], address: str, node_id: str) -> Any:
-    """Ray looks for a starting node only once a second, which adds half a second to a start on average."""
+    """Polls for a starting node. Ray looks only once a second, which adds half a second to a start on average."""
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     client, deadline = GcsClient(address=address), time.monotonic() + _REGISTER_SECONDS

@@ -2,6 +2,11 @@
 
 import ipaddress
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 from helpers import eventually, is_running, run_script
@@ -35,6 +40,7 @@ ORDINARY_PROGRAM = """
     report["handled SIGTERM"] = terminated.wait(60)
     report["result"] = float(eg.sum(made[0]))
 
+    report["folder"] = sys.modules["ray"].get_runtime_context().get_temp_dir()
     after = process_state()
     report["changed"] = [name for name in before if before[name] != after[name]]
     report["processes"], report["addresses"] = {}, []
@@ -50,7 +56,7 @@ ORDINARY_PROGRAM = """
 """
 
 EVENTFUL_PROGRAM = """
-    import contextlib, io, json, os, time, warnings
+    import contextlib, io, json, os, sys, time, warnings
     import psutil
     import eagre as eg
 
@@ -79,8 +85,10 @@ EVENTFUL_PROGRAM = """
     report["after the fork"] = (x + 1).tolist()
 
     processes = psutil.Process().children()
+    folder = sys.modules["ray"].get_runtime_context().get_temp_dir()
     eg.shutdown()
     eg.shutdown()
+    report["folder left by shutdown"] = os.path.exists(folder)
     report["left by shutdown"] = [process.name() for process in psutil.wait_procs(processes, timeout=60)[1]]
     report["after shutdown"] = refusals(x.numpy, lambda: x + 1, x.object_ref)
 
@@ -116,7 +124,7 @@ PROGRAM_WITH_ITS_OWN_RAY = """
         context = ray.get_runtime_context()
         return [context.get_node_id(), context.get_job_id(), context.namespace]
 
-    before = identity()
+    before, folder = identity(), ray._private.worker.global_worker.node.get_session_dir_path()
     x = eg.ones(3) * 2
     report = {"in a task": ray.get(ray.remote(lambda array: float(array.sum())).remote(x.object_ref()))}
     eg.shutdown()
@@ -128,9 +136,26 @@ PROGRAM_WITH_ITS_OWN_RAY = """
         x.numpy()
     except eg.errors.FailedPreconditionError as error:
         report["without Ray"] = str(error)
+    report["folder"] = folder
     report["restarted Ray"] = ray.is_initialized()
     with open("report.json", "w") as file:
         json.dump(report, file)
+"""
+
+KILLED_PROGRAM = """
+import json, os, sys, time, warnings
+import psutil, ray
+import eagre as eg
+
+eg.ones(2).wait()
+busy = eg.custom_op(lambda x: time.sleep(100) or x)(eg.ones(2))
+processes = [process.pid for process in psutil.Process().children(recursive=True)]
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    if os.fork() == 0:  # a child that outlives the driver
+        sys.stdin.read()
+        os._exit(0)
+print(json.dumps([ray.get_runtime_context().get_temp_dir(), processes]), flush=True)
+sys.stdin.read()
 """
 
 
@@ -189,13 +214,34 @@ def test_nothing_is_left_running_at_exit(ordinary):
     assert eventually(lambda: not any(is_running(int(pid)) for pid in ordinary["processes"]))
 
 
+def test_the_private_rays_folder_is_removed_at_exit(ordinary):
+    assert "eagre-" in ordinary["folder"] and not os.path.exists(ordinary["folder"])
+
+
+def test_a_killed_driver_leaves_nothing_behind_even_with_a_long_temporary_path(tmp_path):
+    (too_long := tmp_path / ("t" * 60)).mkdir()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    environment |= {"TMPDIR": str(too_long), "RAY_ENABLE_AUTO_CONNECT": "0"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", KILLED_PROGRAM], env=environment, **pipes) as driver:
+        folder, processes = json.loads(driver.stdout.readline())
+        log = os.path.join(folder, "session_latest", "logs", "raylet.out")
+        with open(log, "a") as file, subprocess.Popen(["cat", "-", log], stdin=subprocess.PIPE, stdout=file) as reader:
+            driver.send_signal(signal.SIGKILL)
+            killed = time.monotonic()
+            assert eventually(lambda: not os.path.exists(folder) and not any(map(is_running, processes)))
+            assert time.monotonic() - killed < 45  # Ray's agents give up by themselves after a minute
+            assert len(processes) > 5 and reader.poll() is None
+            reader.kill()
+
+
 def test_a_forked_child_is_told_what_to_do_and_the_parent_goes_on(eventful):
     assert ["'spawn'" in message for message in eventful["in a fork"]] == [True] * 4
     assert eventful["after the fork"] == [2, 2]
 
 
 def test_shutdown_stops_ray_and_old_tensors_say_so(eventful):
-    assert eventful["left by shutdown"] == []
+    assert eventful["left by shutdown"] == [] and not eventful["folder left by shutdown"]
     assert ["eg.shutdown()" in message for message in eventful["after shutdown"]] == [True] * 3
 
 
@@ -221,7 +267,7 @@ def test_an_unread_failure_is_reported_at_exit_with_its_line(eventful):
 
 def test_a_running_ray_is_used_as_it_is_and_keeps_its_cpus(with_its_own_ray):
     assert with_its_own_ray["in a task"] == 6
-    assert with_its_own_ray["kept"]
+    assert with_its_own_ray["kept"] and os.path.isdir(with_its_own_ray["folder"])
 
 
 def test_tensors_say_so_when_the_user_stops_ray_and_start_no_other(with_its_own_ray):
