@@ -2,7 +2,9 @@
 
 import json
 import math
-from itertools import pairwise
+import zlib
+from collections.abc import Iterator
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from eagre.devices.protocol import variants
 from eagre.devices.protocol.dtypes import as_dtype, string
 
 VERSION = 1
-_VERSION_KEY, _TREE_KEY = "eagre.format", "eagre.tree"
+_VERSION_KEY, _TREE_KEY, _CHECKSUMS_KEY = "eagre.format", "eagre.tree", "eagre.crc32"
 _MAX_DEPTH = 100
 _SCALARS = (type(None), bool, int, float, str)
 _STORED_DTYPES = {
@@ -29,6 +31,7 @@ class Writer:
     def __init__(self, tree: Any) -> None:
         self.arrays: dict[str, Any] = {}
         self.metadata = {_VERSION_KEY: str(VERSION), _TREE_KEY: json.dumps(self._node(tree, ()))}
+        self.metadata[_CHECKSUMS_KEY] = " ".join(_checksums(self.metadata, self.arrays))
 
     def _node(self, tree: Any, path: tuple[Any, ...]) -> Any:
         if len(path) > _MAX_DEPTH:
@@ -78,11 +81,30 @@ def read(data: Any, leaf: Any) -> Any:
     header = json.loads(bytes(data[8:start]))
     metadata = header.pop("__metadata__", None) or {}
     arrays = {name: _stored_array(data, start, name, entry) for name, entry in header.items()}
+    if _CHECKSUMS_KEY in metadata:  # first, as damage could make the file look foreign or newer
+        _verify(metadata, arrays)
     if _VERSION_KEY not in metadata:  # from another writer
         return {name: leaf(array) for name, array in arrays.items()}
     if metadata[_VERSION_KEY] != str(VERSION):
         raise ValueError(f"its format version is {metadata[_VERSION_KEY]}, and this eagre reads {VERSION}; upgrade it")
     return _tree(json.loads(metadata[_TREE_KEY]), arrays, leaf)
+
+
+def _checksums(metadata: dict[str, str], arrays: dict[str, Any]) -> Iterator[str]:
+    """The CRC-32 of the header's meaning, then of each array by name. The file's layout has no part in them."""
+    names = sorted(arrays)
+    specs = [[name, arrays[name].dtype.name, arrays[name].shape] for name in names]
+    yield f"{zlib.crc32(json.dumps([metadata.get(_VERSION_KEY), metadata.get(_TREE_KEY), specs]).encode()):08x}"
+    for name in names:
+        yield f"{zlib.crc32(arrays[name].reshape(-1).view(np.uint8)):08x}"
+
+
+def _verify(metadata: dict[str, str], arrays: dict[str, Any]) -> None:
+    pairs = zip_longest(metadata[_CHECKSUMS_KEY].split(" "), _checksums(metadata, arrays))
+    for name, (stored, actual) in zip_longest([None, *sorted(arrays)], pairs):
+        if stored != actual:
+            part = "its header" if name is None else f"the tensor {name!r}"
+            raise ValueError(f"it is damaged, or was changed after it was saved: {part} does not match its checksum")
 
 
 def _stored_array(data: Any, start: int, name: str, entry: dict[str, Any]) -> Any:
