@@ -153,7 +153,12 @@ def _(draw):
     yield Bad(ones(2), min=ones(3))
 
 
-@row("add_n", partial(reduce, np.add), op="add")
+def added_in_the_final_dtype(terms):
+    dtype = np.asarray(reduce(np.add, terms)).dtype
+    return reduce(np.add, [np.asarray(term, dtype) for term in terms])
+
+
+@row("add_n", added_in_the_final_dtype)
 def _(draw):
     for x in draw.arrays(NUMBERS):
         yield Call([x, draw.array(x.shape, x.dtype), draw.partner(x.shape, NUMBERS)])
@@ -259,7 +264,7 @@ row("max min", exact=True)(reductions(REALS, empty=False, special=True))
 row("all any", exact=True)(reductions(NON_STRINGS, special=True))
 row("count_nonzero", lambda x, **along: np.sum(x != 0, **along))(reductions(NON_STRINGS, special=True))
 row("mean")(reductions(NON_STRINGS))
-row("var std", op="var")(reductions(NON_STRINGS, extra=({}, {"correction": 1}, {"correction": 0.5})))
+row("var std")(reductions(NON_STRINGS, extra=({}, {"correction": 1}, {"correction": 0.5})))
 
 
 @row("prod", totalled(np.prod))

@@ -7,17 +7,20 @@ starting with its own and wrapping round.
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
+from eagre.devices.kernels.floats import inexact_dtype, wide, wide_dtype
 from eagre.devices.kernels.registry import Array, Kernel, Module
+from eagre.devices.kernels.summation import pairwise
 from eagre.devices.protocol.components import Component, by_component
 from eagre.devices.protocol.dtypes import INEXACT, INTEGER, REAL, WITH_VARIANTS, DType, dtype_name
 from eagre.devices.protocol.specs import Spec
 
 KERNELS: dict[str, Kernel] = {}
-REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+REDUCTIONS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 AGREE = "collective agree"
 DESCRIPTION = 66  # integers: a dtype, a rank, and up to 64 sizes
 
@@ -85,16 +88,21 @@ def pack(xp: Module, *tensors: Array, specs: Sequence[Spec]) -> Array:
 def reduce(
     xp: Module, *pieces: Array, op: str, specs: Sequence[Spec], component: Component, out: Array = None
 ) -> Array:
-    """Combines every component's row in the order of their ranks, so that all get the same bits."""
+    """Combines every component's row in one order, by rank, so that all get the same bits."""
     rows = [row for piece in pieces for row in piece]
     rows = rows[-component.rank :] + rows[: -component.rank]
     results: list[Array] = []
     for spec, start in zip(specs, _offsets(specs), strict=False):
         combine = _reduction(xp, op, spec.dtype)
         result = xp.empty(spec.shape, spec.dtype) if results or out is None else out
-        total, *others = (row[start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape) for row in rows)
-        for other in others:
-            total = combine(total, other, out=result)
+        terms = [row[start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape) for row in rows]
+        dtype = wide_dtype(spec.dtype)
+        total = result if dtype == spec.dtype else xp.empty(spec.shape, dtype)
+        pairwise(partial(combine, dtype=dtype), terms, total)
+        if op == "mean":
+            total /= len(rows)
+        if total is not result:
+            result[...] = total
         results.append(result)
     return results if len(results) > 1 else results[0]
 
@@ -149,6 +157,20 @@ def fold(xp: Module, held: Array, received: Array, *, op: str, specs: Sequence[S
     _reduction(xp, op, held.dtype)(held[:count], received, out=out[:count])
     out[count:] = held[count:]
     return out
+
+
+@_kernel(may_view=True)
+def widen(xp: Module, x: Array, *, specs: Sequence[Spec]) -> Array:
+    """Half precision as `float32`, so that `fold` does not round it in every round."""
+    return wide(x)
+
+
+@_kernel(per_component=True, may_view=True)
+def finish(xp: Module, total: Array, like: Array, *, op: str, specs: Sequence[Spec], component: Component) -> Array:
+    """The result of reducing `like`, from what `widen` and `fold` made of it."""
+    if op == "mean":
+        return (total / len(component.devices)).astype(inexact_dtype(like.dtype), copy=False)
+    return total.astype(like.dtype, copy=False)
 
 
 def _lengths(rows: Any, size: int) -> Any:

@@ -1,18 +1,21 @@
 """Elementwise kernels. Most are one ufunc, and need only a row in `UFUNCS`."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
+from eagre.devices.kernels.floats import wide, wide_dtype
 from eagre.devices.kernels.registry import KERNELS, Array, Kernel, Module, kernel
+from eagre.devices.kernels.summation import pairwise
 from eagre.devices.protocol.dtypes import (
     BOOL,
     INTEGER,
     NUMBER,
     REAL,
     STRING,
+    WEAK_TYPES,
     DType,
     DTypeOrWeak,
     bool_,
@@ -33,6 +36,7 @@ _FAMILIES = {
 }
 UFUNCS = {name: accepts for accepts, names in _FAMILIES.items() for name in names.split()}
 
+_MAX_DECIMALS = 400  # NumPy multiplies by ten once for each, though the product is infinite well before this
 _BLENDED_SIZES = range(1 << 12, 1 << 18)  # worth three calls, and small enough for three passes to stay in the cache
 
 
@@ -72,6 +76,20 @@ for _name, _accepts in UFUNCS.items():
     KERNELS[_name] = Kernel(partial(_run, _name), _accepts, writes_out=True, overwrites=2, bind=partial(_bind, _name))
 
 
+def sum_dtype(types: Iterable[DTypeOrWeak], precision: int) -> Any:
+    """The dtype of `a + b + ...`."""
+    return reduce(lambda a, b: ufunc_result("add", (a, b), precision)[0], types)
+
+
+@kernel(NUMBER | STRING)
+def add_n(xp: Module, *terms: Any, precision: int) -> Array:
+    dtype = sum_dtype(map(type_of, terms), precision)
+    arrays = [xp.asarray(term, dtype=dtype) if type(term) in WEAK_TYPES else term for term in terms]
+    out = xp.empty(np.broadcast_shapes(*{x.shape for x in arrays}), wide_dtype(dtype))
+    add = xp.add if dtype.kind == "T" else partial(xp.add, dtype=out.dtype)
+    return pairwise(add, arrays, out).astype(dtype, copy=False)
+
+
 @kernel()
 def where(xp: Module, condition: Any, x1: Any, x2: Any, *, precision: int) -> Array:
     dtype = promote((type_of(x1), type_of(x2)), precision)
@@ -109,7 +127,8 @@ def clip(xp: Module, x: Array, *bounds: Any, sides: tuple[str, ...]) -> Array:
 
 @kernel(NUMBER - BOOL)
 def round_(xp: Module, x: Array, *, decimals: int) -> Array:
-    return xp.round(x, decimals)
+    decimals = max(-_MAX_DECIMALS, min(decimals, _MAX_DECIMALS))
+    return xp.round(wide(x), decimals).astype(x.dtype, copy=False)
 
 
 @kernel(NUMBER, may_view=True)
@@ -126,7 +145,7 @@ def imag(xp: Module, x: Array) -> Array:
 def approximate_equal(xp: Module, a: Any, b: Any, *, tolerance: float) -> Array:
     if promote((type_of(a), type_of(b))).kind in "biu":  # a difference of integers could wrap around
         a, b = xp.asarray(a, dtype="float64"), xp.asarray(b, dtype="float64")
-    return xp.abs(xp.subtract(a, b)) < tolerance
+    return wide(xp.abs(xp.subtract(a, b))) < tolerance
 
 
 @kernel(NUMBER, may_view=True)

@@ -3,7 +3,7 @@
 from functools import cache
 
 from eagre.devices.kernels.registry import Array
-from eagre.devices.protocol.dtypes import DType, complex64, float32, float64, promote
+from eagre.devices.protocol.dtypes import DType, complex64, complex128, float32, float64, promote
 
 
 def inexact_dtype(dtype: DType) -> DType:
@@ -14,6 +14,10 @@ def inexact_dtype(dtype: DType) -> DType:
 def wide_dtype(dtype: DType) -> DType:
     """The dtype in which to add up: `float32` for half precision, whose own sums stall after a few hundred items."""
     return float32 if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype
+
+
+def double_dtype(dtype: DType) -> DType:
+    return complex128 if dtype.kind == "c" else float64
 
 
 def wide(x: Array) -> Array:

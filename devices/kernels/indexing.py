@@ -8,7 +8,9 @@ part is the slice's length, if that is known although its bounds are operands.
 from collections.abc import Sequence
 from typing import Any
 
+from eagre.devices.kernels.floats import double_dtype
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.kernels.summation import SHORT, indexed_total
 from eagre.devices.protocol.dtypes import BOOL, NUMBER, WITH_VARIANTS
 
 OPERAND = "operand"
@@ -71,6 +73,27 @@ def scatter_add(xp: Module, x: Array, indices: Any, updates: Any) -> Array:
     total = x.astype(x.dtype if x.itemsize >= 4 else "int32" if x.dtype.kind in "iu" else "float32")
     # NumPy's `add.at` reads beyond the updates if it has to broadcast them itself.
     updates = xp.broadcast_to(xp.asarray(updates, dtype=total.dtype), indices.shape + x.shape[1:])
-    for part in (xp.real, xp.imag) if x.dtype.kind == "c" else (xp.real,):
-        xp.add.at(part(total), indices.astype("int64", copy=False), part(updates))
+    indices = indices.astype("int64", copy=False)
+    if total.dtype.kind in "iu" or not _repeats_often(xp, indices, len(x)):
+        return _add_at(xp, total, indices, updates).astype(x.dtype, copy=False)
+    indices, updates, dtype = indices.ravel(), updates.reshape(indices.size, *x.shape[1:]), double_dtype(x.dtype)
+
+    def add_up(part: slice) -> Array:
+        return _add_at(xp, xp.zeros(x.shape, dtype), indices[part], updates[part].astype(dtype, copy=False))
+
+    total += indexed_total(xp, add_up, len(indices), len(x))
     return total.astype(x.dtype, copy=False)
+
+
+def _repeats_often(xp: Module, indices: Array, size: int) -> bool:
+    """Whether some place may get too many updates to add them one by one."""
+    if indices.size <= SHORT:
+        return False
+    low_bits = (1 << (indices.size // 16).bit_length()) - 1  # counting by these alone keeps the table in the cache
+    return indices.size > SHORT * size or int(xp.bincount((indices & low_bits).ravel()).max()) > SHORT
+
+
+def _add_at(xp: Module, total: Array, indices: Array, updates: Array) -> Array:
+    for part in (xp.real, xp.imag) if total.dtype.kind == "c" else (xp.real,):
+        xp.add.at(part(total), indices, part(updates))
+    return total

@@ -1,11 +1,12 @@
 """Kernels that rearrange arrays."""
 
 import math
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import numpy as np
 
+from eagre.devices.kernels.floats import wide
 from eagre.devices.kernels.registry import Array, Module, kernel
 from eagre.devices.protocol.dtypes import NUMBER, WITH_VARIANTS, DType, promote, type_of
 
@@ -87,12 +88,21 @@ def roll(xp: Module, x: Array, *, shift: Axes, axis: Axes | None) -> Array:
 
 @kernel()
 def tile(xp: Module, x: Array, *, repetitions: tuple[int, ...]) -> Array:
+    if 0 in repetitions and min(repetitions) == 0:  # NumPy would first make the copies along the other axes
+        sizes = list(zip_longest(x.shape[::-1], repetitions[::-1], fillvalue=1))[::-1]
+        return xp.empty([size * times for size, times in sizes], x.dtype)
     return xp.tile(x, repetitions)
 
 
 @kernel()
 def repeat(xp: Module, x: Array, repeats: Array, *, axis: int | None, times: int | None) -> Array:
-    return xp.repeat(x, repeats.astype("int64") if times is None else times, axis)
+    counts = repeats.astype("int64") if times is None else times
+    if x.size or axis is None:
+        return xp.repeat(x, counts, axis)
+    # NumPy would loop over every copy of nothing. Counts of at most 1 are enough for it to check the arguments.
+    shape = list(xp.repeat(x, np.minimum(counts, 1).tolist(), axis).shape)
+    shape[axis] = int(np.sum(counts)) * (x.shape[axis] if np.size(counts) == 1 else 1)
+    return xp.empty(shape, x.dtype)
 
 
 @kernel(writes_out=True)
@@ -142,8 +152,15 @@ def diff(xp: Module, *pieces: Any, axis: int, n: int, precision: int) -> Array:
     """The differences along the pieces, joined. A scalar piece is one item thick."""
     dtype = promote(tuple(map(type_of, pieces)), precision)
     arrays = [xp.asarray(piece, dtype=dtype) for piece in pieces]
-    if len(arrays) == 1:
-        return xp.diff(arrays[0], n, axis)
-    edge = list(max((x.shape for x in arrays), key=len))
-    edge[axis] = 1
-    return xp.diff(xp.concatenate([x if x.ndim else xp.broadcast_to(x, edge) for x in arrays], axis=axis), n, axis)
+    x = arrays[0]
+    if len(arrays) > 1:
+        edge = list(max((piece.shape for piece in arrays), key=len))
+        edge[axis] = 1
+        x = xp.concatenate([piece if piece.ndim else xp.broadcast_to(piece, edge) for piece in arrays], axis=axis)
+    if n <= 1:
+        return xp.diff(x, n, axis)
+    shape = list(x.shape)
+    shape[axis] = max(0, shape[axis] - n)
+    if 0 in shape:  # NumPy would still make all `n` passes
+        return xp.empty(shape, dtype)
+    return xp.diff(wide(x), n, axis).astype(dtype, copy=False)

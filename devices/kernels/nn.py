@@ -4,6 +4,7 @@ from typing import Any
 
 from eagre.devices.kernels.floats import inexact_dtype, working
 from eagre.devices.kernels.registry import Array, Module, kernel, scipy_module
+from eagre.devices.kernels.summation import total
 from eagre.devices.protocol.dtypes import INTEGER, REAL, DType
 
 
@@ -39,7 +40,7 @@ def _peak(xp: Module, x: Array, axis: Any) -> Array:
 def softmax(xp: Module, x: Array, *, axis: Any) -> Array:
     z = working(x)
     weights = xp.exp(z - _peak(xp, z, axis))
-    weights /= weights.sum(axis=axis, keepdims=True)
+    weights /= total(xp, weights, axis, keepdims=True)
     return _rounded(weights, x)
 
 
@@ -47,7 +48,7 @@ def softmax(xp: Module, x: Array, *, axis: Any) -> Array:
 def log_softmax(xp: Module, x: Array, *, axis: Any) -> Array:
     z = working(x)
     shifted = z - _peak(xp, z, axis)
-    shifted -= xp.log(xp.exp(shifted).sum(axis=axis, keepdims=True))
+    shifted -= xp.log(total(xp, xp.exp(shifted), axis, keepdims=True))
     return _rounded(shifted, x)
 
 
@@ -55,10 +56,12 @@ def log_softmax(xp: Module, x: Array, *, axis: Any) -> Array:
 def logsumexp(xp: Module, x: Array, *, axis: Any, keepdims: bool) -> Array:
     z = working(x)
     peak = _peak(xp, z, axis)
-    total = xp.exp(z - peak).sum(axis=axis, keepdims=keepdims)
-    return _rounded(xp.log(total) + peak.reshape(total.shape), x)
+    sums = total(xp, xp.exp(z - peak), axis, keepdims)
+    return _rounded(xp.log(sums) + peak.reshape(sums.shape), x)
 
 
 @kernel(INTEGER)
 def one_hot(xp: Module, indices: Array, *, depth: int, dtype: DType) -> Array:
+    if not indices.size:
+        return xp.empty((*indices.shape, depth), dtype)
     return (indices[..., None] == xp.arange(depth)).astype(dtype)

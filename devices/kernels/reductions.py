@@ -1,10 +1,11 @@
 """Kernels that reduce, scan and sort along axes."""
 
-import warnings
+from functools import partial
 from typing import Any
 
 from eagre.devices.kernels.floats import inexact_dtype, wide, wide_dtype
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.kernels.summation import running_total, term_count, total
 from eagre.devices.protocol.dtypes import NUMBER, REAL, STRING, DType, accumulator, real_dtype
 
 
@@ -13,9 +14,9 @@ def _total_dtype(x: Array, dtype: DType | None, precision: int) -> DType:
 
 
 @kernel(NUMBER)
-def sum_(xp: Module, x: Array, *, dtype: DType | None, precision: int, **along: Any) -> Array:
+def sum_(xp: Module, x: Array, *, dtype: DType | None, precision: int, axis: Any, keepdims: bool) -> Array:
     dtype = _total_dtype(x, dtype, precision)
-    return x.sum(dtype=wide_dtype(dtype), **along).astype(dtype, copy=False)
+    return total(xp, x, axis, keepdims, dtype).astype(dtype, copy=False)
 
 
 @kernel(NUMBER)
@@ -59,19 +60,34 @@ def count_nonzero(xp: Module, x: Array, **along: Any) -> Array:
     return x.astype(bool, copy=False).sum(dtype="int64", **along)
 
 
-@kernel(NUMBER)
-def mean(xp: Module, x: Array, **along: Any) -> Array:
-    dtype = inexact_dtype(x.dtype)
-    if x.size:
-        return x.mean(dtype=wide_dtype(dtype), **along).astype(dtype, copy=False)
-    with warnings.catch_warnings(action="ignore"):  # of nothing it is NaN; a device has no one to warn
-        return wide(x).mean(**along).astype(dtype, copy=False)
+def _mean(xp: Module, x: Array, axis: Any, keepdims: bool) -> Array:
+    return total(xp, x, axis, keepdims, inexact_dtype(x.dtype)) / term_count(x, axis)
 
 
 @kernel(NUMBER)
-def var(xp: Module, x: Array, *, correction: float, **along: Any) -> Array:
-    with warnings.catch_warnings(action="ignore"):
-        return wide(x).var(ddof=correction, **along).astype(real_dtype(inexact_dtype(x.dtype)), copy=False)
+def mean(xp: Module, x: Array, *, axis: Any, keepdims: bool) -> Array:
+    return _mean(xp, x, axis, keepdims).astype(inexact_dtype(x.dtype), copy=False)
+
+
+def _variance(xp: Module, x: Array, axis: Any, keepdims: bool, correction: float) -> Array:
+    """Not yet rounded to half precision, where a variance can overflow although its square root fits."""
+    deviations = xp.asarray(x - _mean(xp, x, axis, True))
+    if deviations.dtype.kind == "c":
+        squares = xp.square(deviations.real)
+        squares += xp.square(deviations.imag, out=deviations.imag)
+    else:
+        squares = xp.square(deviations, out=deviations)
+    return total(xp, squares, axis, keepdims) / max(term_count(x, axis) - correction, 0)
+
+
+@kernel(NUMBER)
+def var(xp: Module, x: Array, **attrs: Any) -> Array:
+    return _variance(xp, x, **attrs).astype(real_dtype(inexact_dtype(x.dtype)), copy=False)
+
+
+@kernel(NUMBER)
+def std(xp: Module, x: Array, **attrs: Any) -> Array:
+    return xp.sqrt(_variance(xp, x, **attrs)).astype(real_dtype(inexact_dtype(x.dtype)), copy=False)
 
 
 def _scan(xp: Module, scan: Any, start: int, x: Array, axis: int | None, dtype: DType, initial: bool) -> Array:
@@ -91,7 +107,7 @@ def _scan(xp: Module, scan: Any, start: int, x: Array, axis: int | None, dtype: 
 def cumulative_sum(
     xp: Module, x: Array, *, axis: int | None, dtype: DType | None, include_initial: bool, precision: int
 ) -> Array:
-    return _scan(xp, xp.cumsum, 0, x, axis, _total_dtype(x, dtype, precision), include_initial)
+    return _scan(xp, partial(running_total, xp), 0, x, axis, _total_dtype(x, dtype, precision), include_initial)
 
 
 @kernel(NUMBER)

@@ -4,6 +4,7 @@ from typing import Any
 
 from eagre.devices.kernels.floats import inexact_dtype, wide
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.kernels.summation import indexed_total
 from eagre.devices.protocol.dtypes import NUMBER, REAL, STRING, promote, type_of
 
 
@@ -69,5 +70,12 @@ def searchsorted(xp: Module, ordered: Array, values: Any, *, side: str) -> Array
 
 @kernel(REAL)
 def bincount(xp: Module, x: Array, *weights: Array, minlength: int) -> Array:
-    totals = xp.bincount(x.astype("int64", copy=False), *(w.astype("float64") for w in weights), minlength=minlength)
-    return totals.astype(inexact_dtype(weights[0].dtype) if weights else "int64", copy=False)
+    x = x.astype("int64", copy=False)
+    if not weights:
+        return xp.bincount(x, minlength=minlength).astype("int64", copy=False)
+    (terms,) = weights
+    if x.ndim != 1 or terms.shape != x.shape:
+        raise ValueError(f"the input and the weights must be vectors of one length, not {x.shape} and {terms.shape}")
+    bins = max(minlength, int(x.max()) + 1) if x.size else minlength
+    totals = indexed_total(xp, lambda part: xp.bincount(x[part], terms[part].astype("float64"), bins), len(x), bins)
+    return totals.astype(inexact_dtype(terms.dtype), copy=False)

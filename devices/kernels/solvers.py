@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.kernels.floats import complex_dtype, working
+from eagre.devices.kernels.floats import complex_dtype, wide, working
 from eagre.devices.kernels.registry import Array, Module, kernel, scipy_module
 from eagre.devices.protocol.dtypes import NUMBER, real_dtype
 
@@ -62,7 +62,9 @@ def inv(xp: Module, x: Array) -> Array:
 
 @kernel(NUMBER, may_view=True)
 def matrix_power(xp: Module, x: Array, *, n: int) -> Array:
-    return xp.linalg.matrix_power(inv(xp, x), -n) if n < 0 else xp.linalg.matrix_power(x, n).astype(x.dtype, copy=False)
+    if n < 0:
+        return xp.linalg.matrix_power(inv(xp, x), -n)
+    return xp.linalg.matrix_power(wide(x), n).astype(x.dtype, copy=False)
 
 
 @kernel(NUMBER)

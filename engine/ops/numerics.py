@@ -1,9 +1,9 @@
 """Elementwise functions that are more than one ufunc: selecting, casting, rounding and checking."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
+from eagre.devices.kernels.elementwise import sum_dtype
 from eagre.devices.protocol.dtypes import DType, as_dtype, bool_, promote, real_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
@@ -85,10 +85,19 @@ def imag(x: TensorLike, /) -> Tensor:
     return apply(IMAG, x)
 
 
+def _add_n(*terms: Spec, precision: int) -> Spec:
+    return Spec(sum_dtype([x.dtype for x in terms], precision), broadcast(*dict.fromkeys(x.shape for x in terms)))
+
+
+ADD_N = Op("add_n", _add_n, scalars="weak", needs_precision=True)
+
+
 def add_n(inputs: Sequence[TensorLike], /) -> Tensor:
-    """The elementwise sum of a list of tensors."""
+    """The elementwise sum of a list of tensors. Half precision is rounded once, at the end."""
     first, *rest = arguments.sequence(inputs, "add_n")
-    return reduce(elementwise.add, rest, first) if rest else Tensor(first)
+    if len(rest) > 1:
+        return apply(ADD_N, first, *rest)
+    return elementwise.add(first, *rest) if rest else Tensor(first)
 
 
 def _approximate_equal(a: Spec, b: Spec, *, tolerance: float) -> Spec:

@@ -11,7 +11,7 @@ from eagre.engine.base.op import Op
 from eagre.engine.base.rules import axes_in, axis_in, reduced, resized
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Axes, Tensor, TensorLike
-from eagre.engine.ops import arguments, elementwise
+from eagre.engine.ops import arguments
 from eagre.engine.ops.arguments import Axis
 
 
@@ -43,6 +43,7 @@ ANY = _reduction("any", lambda dtype: bool_)
 COUNT_NONZERO = _reduction("count_nonzero", lambda dtype: int64)
 MEAN = _reduction("mean", inexact_dtype)
 VAR = _reduction("var", lambda dtype: real_dtype(inexact_dtype(dtype)))
+STD = _reduction("std", lambda dtype: real_dtype(inexact_dtype(dtype)))
 
 
 def sum(x: TensorLike, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -102,7 +103,7 @@ def var(x: TensorLike, /, *, axis: Axes | None = None, correction: float = 0.0, 
 
 def std(x: TensorLike, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The standard deviation: the square root of `var`."""
-    return elementwise.sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
+    return _reduce(STD, x, axis, keepdims, correction=float(correction))
 
 
 def _scan(x: Spec, *, axis: int | None, dtype: DType | None, include_initial: bool, precision: int) -> Spec:

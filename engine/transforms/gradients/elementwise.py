@@ -106,6 +106,11 @@ for _op in (numerics.REAL, numerics.ASTYPE, numerics.CHECK_NUMERICS):  # the wal
     define(_op, lambda g, y, x, **attrs: g)
 
 
+@rule(numerics.ADD_N)
+def _add_n(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
+    return [cotangents[0] if needed else None for needed in call.needed]
+
+
 @rule(numerics.CLIP)
 def _clip(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     """Each element's cotangent goes to the operand that it came from; at a bound, that is `x`."""

@@ -2,11 +2,10 @@
 
 import itertools
 import math
-import string
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from eagre.devices.kernels.contraction import spelled_out
 from eagre.engine.base.rules import axes_in
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import linear_algebra as ops
@@ -75,25 +74,13 @@ def _vector_product(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     ]
 
 
-def _spelled_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The subscripts of the inputs and of the output, with a letter for every axis."""
-    inputs, arrow, output = subscripts.partition("->")
-    if not arrow:
-        output = "..." + "".join(sorted(letter for letter, n in Counter(inputs).items() if n == 1 and letter.isalpha()))
-    terms = inputs.split(",")
-    covered = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    batch = "".join(letter for letter in string.ascii_letters if letter not in subscripts)[: max(covered)]
-    spelled = [term.replace("...", batch[len(batch) - n :]) for term, n in zip(terms, covered, strict=True)]
-    return spelled, output.replace("...", batch)
-
-
 def _coordinate(x: Tensor, axis: int) -> Tensor:
     return indices_below(length(x, axis))[(..., *(None,) * (x.ndim - 1 - axis))]
 
 
 @rule(EINSUM)
 def _einsum(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
-    terms, output = _spelled_out(call.attrs["subscripts"], [x.ndim for x in call.inputs])
+    terms, output = spelled_out(call.attrs["subscripts"], [x.ndim for x in call.inputs])
 
     def cotangent(own: int) -> Tensor:
         x, term = call.inputs[own], terms[own]

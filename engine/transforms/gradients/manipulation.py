@@ -11,7 +11,16 @@ from eagre.engine.ops import manipulation as ops
 from eagre.engine.ops.indexing import scatter_add
 from eagre.engine.transforms.gradients.indexing import picking, positions
 from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, constant, define, rule
-from eagre.engine.transforms.gradients.shapes import along, count, length, or_zeros, padded, shape_of, summed_to
+from eagre.engine.transforms.gradients.shapes import (
+    along,
+    count,
+    known_shape,
+    length,
+    or_zeros,
+    padded,
+    shape_of,
+    summed_to,
+)
 
 constant(ops.STOP_GRADIENT, ops.SHAPE, ops.SIZE, state.ASSIGN, state.READ_UNINITIALIZED)
 constant(creation.CONSTANT, creation.STORED, filling.ARANGE, filling.EYE, filling.LINSPACE)
@@ -83,6 +92,8 @@ def _concat(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
 @rule(joining.DIFF)
 def _diff(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     (g,), axis, n = cotangents, call.attrs["axis"], call.attrs["n"]
+    if 0 in known_shape(g):  # nothing depends on the inputs, and `n` may be huge
+        return [filling.zeros_like(x) if needed else None for x, needed in zip(call.inputs, call.needed, strict=True)]
     joined = joining.diff(padded(-g if n % 2 else g, axis, n, n), axis=axis, n=n)
     sizes = [length(x, axis) if isinstance(x, Tensor) and x.ndim else 1 for x in call.inputs]
     return list(_pieces(joined, axis, sizes, call.needed))

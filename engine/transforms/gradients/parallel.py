@@ -44,9 +44,10 @@ def _unpack(call: OpCall, cotangents: Any) -> Cotangents:
 def _all_reduce(call: OpCall, cotangents: Cotangents) -> Cotangents:
     group, reduction = _group(call.outputs[0]), call.attrs["reduction"]
     wanted = {at: g for at, g in enumerate(cotangents) if g is not None and call.needed[at]}
-    totals = dict(zip(wanted, ops.all_reduce(group, list(wanted.values()), "sum") if wanted else (), strict=True))
+    linear = "mean" if reduction == "mean" else "sum"
+    totals = dict(zip(wanted, ops.all_reduce(group, list(wanted.values()), linear) if wanted else (), strict=True))
     for at, g in totals.items():
-        if reduction != "sum":
+        if reduction != linear:
             totals[at] = g * (_product_of_others if reduction == "prod" else _share)(call.inputs[at], call.outputs[at])
     return [totals.get(at) for at in range(len(cotangents))]
 

@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+from eagre.devices.kernels.floats import wide_dtype
 from eagre.engine.base.rules import axes_in
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import reductions as ops
 from eagre.engine.ops.indexing import take_along_axis
 from eagre.engine.ops.manipulation import broadcast_to, flip, moveaxis, reshape
+from eagre.engine.ops.numerics import astype, where
 from eagre.engine.transforms.gradients.registry import constant, define
 from eagre.engine.transforms.gradients.shapes import along, conj, length, padded, shape_of, unreduced
 
@@ -35,6 +37,20 @@ def _mean(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool) -> Tens
 def _var(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool, correction: float) -> Tensor:
     scale = unreduced(g, axis, keepdims) * (2 * _reciprocal(_terms(x, axis) - correction))
     return scale * conj(x - ops.mean(x, axis=axis, keepdims=True))
+
+
+def _std(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool, correction: float) -> Tensor:
+    """For constant data it is 0, the usual subgradient."""
+    g, y, x = (astype(t, wide_dtype(t.dtype), copy=False) for t in (g, y, x))
+    # The mean of equal items may be rounded, and then `y` is tiny rather than 0.
+    flat = (y == 0) | ops.all(x == _first(x, axis), axis=axis, keepdims=keepdims)
+    scale = where(flat, 0, g / (2 * where(flat, 1, y)))
+    return _var(scale, y, x, axis=axis, keepdims=keepdims, correction=correction)
+
+
+def _first(x: Tensor, axis: Any) -> Tensor:
+    axes = axes_in(axis, x.ndim)
+    return x[tuple(slice(1 if at in axes else None) for at in range(x.ndim))]
 
 
 def extremum(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
@@ -85,6 +101,7 @@ def _sort(g: Tensor, y: Tensor, x: Tensor, *, axis: int, **order: bool) -> Tenso
 define(ops.SUM, _sum)
 define(ops.MEAN, _mean)
 define(ops.VAR, _var)
+define(ops.STD, _std)
 define(ops.MAX, extremum)
 define(ops.MIN, extremum)
 define(ops.PROD, _prod)

@@ -23,7 +23,7 @@ def all_reduce(tree: Any, op: str = "sum") -> Any:
     """
     import optree  # on first use, to keep `import eagre` quick
 
-    if op not in (*REDUCTIONS, "mean"):
+    if not isinstance(op, str) or op not in REDUCTIONS:
         raise ValueError(f"all_reduce: op must be 'sum', 'mean', 'max', 'min' or 'prod', not {op!r}")
     leaves, structure = optree.tree_flatten(tree)
     if not leaves:
@@ -34,10 +34,7 @@ def all_reduce(tree: Any, op: str = "sum") -> Any:
             tensors[position] = numerics.astype(x, float64)
         else:
             _check_dtype("all_reduce", op, x)
-    results = ops.all_reduce(group, tensors, "sum" if op == "mean" else op)
-    if op == "mean" and len(group.members) > 1:
-        results = [total / len(group.members) for total in results]
-    return structure.unflatten(results)
+    return structure.unflatten(ops.all_reduce(group, tensors, op))
 
 
 def all_gather(t: TensorLike) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from eagre.devices.kernels.collectives import DESCRIPTION, packed_bytes
+from eagre.devices.kernels.floats import wide_dtype
 from eagre.devices.protocol.dtypes import int64, uint8
 from eagre.devices.protocol.specs import Spec
 
@@ -55,7 +56,19 @@ class Blocks(Generic[T]):
         return self._fabric.run("join", self._rows, *pieces, specs=(self._whole,))[0]
 
     def reduce(self, x: T, op: str) -> T:
-        """Each component's own block, reduced over all. Each round passes on half of the blocks that it holds."""
+        """Each component's own block, reduced over all. Half precision is rounded once, at the end."""
+        fabric, dtype = self._fabric, self._whole.dtype
+        wide = self._whole._replace(dtype=None if dtype is None else wide_dtype(dtype))
+        if op in ("sum", "mean", "prod") and (dtype is None or wide.dtype != dtype):
+            total = Blocks(fabric, wide, self._rows)._fold(fabric.run("widen", x, specs=(wide,))[0], op)
+        else:
+            total = self._fold(x, op)
+            if op != "mean":
+                return total
+        return fabric.run("finish", total, x, op=op, specs=(self.spec(1),))[0]
+
+    def _fold(self, x: T, op: str) -> T:
+        """Each round passes on half of the blocks that a component holds."""
         held = self._fabric.size
         while held > 1:
             kept, whole = (held + 1) // 2, held == self._fabric.size

@@ -8,7 +8,7 @@ import pytest
 
 from eagre.devices.kernels.collectives import KERNELS
 from eagre.devices.protocol.components import Component
-from eagre.devices.protocol.specs import merged, spec_of
+from eagre.devices.protocol.specs import Spec, merged, spec_of
 from eagre.engine.transforms.parallel import layouts
 
 SIZES = [2, 3, 4, 5, 6, 7, 8, 13]
@@ -77,6 +77,20 @@ def test_all_reduce_keeps_the_dtype_of_a_tensor_in_any_layout(dtype):
     base = np.arange(6).reshape(2, 3).astype(dtype)
     (result,) = layouts.all_reduce(LocalFabric(3), [Spread([base, np.asfortranarray(base), base[:, ::-1]])], "sum")
     np.testing.assert_array_equal(result.arrays[1], base + base + base[:, ::-1], strict=True)
+
+
+@pytest.mark.parametrize("half", ["float16", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("size", [2, 3, 13])
+@pytest.mark.parametrize("length", [50, 20_011])
+def test_half_precision_is_rounded_once(half, size, length):
+    stacked = np.random.default_rng(0).integers(30_000, 60_000, (size, length)).astype(half)
+    for op, parts in (("mean", stacked), ("sum", (stacked / 64).astype(half))):
+        expected = getattr(parts.astype("float32"), op)(0).astype(half)
+        for x in (Spread(list(parts)), Spread(list(parts), Spec(None, None))):
+            (result,) = layouts.all_reduce(LocalFabric(size), [x], op)
+            np.testing.assert_array_equal(result.arrays[-1], expected, strict=True)
+    scattered = layouts.reduce_scatter(LocalFabric(size), x)
+    np.testing.assert_array_equal(np.concatenate(scattered.arrays), expected, strict=True)
 
 
 @pytest.mark.parametrize("size", [*SIZES, 16, 33])
