@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy
 
+from eagre.devices.kernels.floats import wide_dtype
+from eagre.devices.protocol.dtypes import promote
 from eagre.engine.base.ufuncs import OPS
 from eagre.engine.core.host_data import leaf_types
 from eagre.engine.core.tensor import Tensor, TensorLike
@@ -116,9 +118,18 @@ def _nansum(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return numerics.where(elementwise.isnan(a), 0, a).sum(axis, keepdims=keepdims)
 
 
+def _summable(x: Tensor) -> Tensor:
+    return numerics.astype(x, wide_dtype(x.dtype), copy=False)
+
+
+def _rounded(result: Tensor, dtype: Any) -> Tensor:
+    """The result of `_summable` inputs, back in half precision if that is their dtype."""
+    return result if wide_dtype(dtype) == dtype else numerics.astype(result, dtype)
+
+
 def _nanmean(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    total = _nansum(a, axis, keepdims=keepdims)
-    return total / (~elementwise.isnan(a)).sum(axis, total.dtype, keepdims=keepdims)
+    total = _nansum(_summable(a), axis, keepdims=keepdims)
+    return _rounded(total / (~elementwise.isnan(a)).sum(axis, total.dtype, keepdims=keepdims), a.dtype)
 
 
 def _average(a: TensorLike, axis: int | None = None, weights: TensorLike = None, *, keepdims: bool = False) -> Tensor:
@@ -130,8 +141,8 @@ def _average(a: TensorLike, axis: int | None = None, weights: TensorLike = None,
         if axis is None or weights.shape != (a.shape[axis],):
             raise ValueError(f"average: weights of shape {weights.shape} fit neither {a.shape} nor its axis {axis}")
         weights = weights[(..., *[None] * (a.ndim - 1 - axis % a.ndim))]
-    weights = manipulation.broadcast_to(weights, _sizes(a))
-    return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
+    dtype, weights = promote((a.dtype, weights.dtype)), manipulation.broadcast_to(_summable(weights), _sizes(a))
+    return _rounded((_summable(a) * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims), dtype)
 
 
 def _median(a: Tensor, axis: int | None = None) -> Tensor:

@@ -49,6 +49,12 @@ def test_the_mean_of_large_half_components_does_not_overflow(path):
     assert_same(pd.unpack(mean)[1], np.float16(50_000))
 
 
+def test_numpys_averages_of_half_precision_do_not_overflow():
+    x = eg.full((70_000,), 2, dtype="float16")
+    assert_same(np.nanmean(x), 2, "float16")
+    assert_same(np.average(x, weights=x), 2, "float16")
+
+
 def test_add_n_takes_python_numbers_and_text():
     assert_same(eg.add_n([1, 2, 3]), 6, "int32")
     assert_same(eg.add_n([1, eg.asarray([2, 3]), 0.5]), [3.5, 4.5], "float32")
