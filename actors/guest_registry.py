@@ -6,7 +6,7 @@ Only the owner starts actors, and nobody can call it. So it asks now and then wh
 from collections.abc import Container, MutableMapping
 from typing import NamedTuple, TypeAlias
 
-from eagre.actors.unread_failures import Ledger
+from eagre.actors.unread_failures import UnreadFailures
 from eagre.devices.protocol.failures import Failure
 
 Unread: TypeAlias = tuple[Failure, int]  # a client's earliest unread failure, and how many it has
@@ -57,8 +57,8 @@ QUESTIONS = DevicesAsked, DeviceWanted, OrdersAsked
 
 
 class GuestBook:
-    def __init__(self, ledgers: MutableMapping[str, Ledger], running: Container[str]) -> None:
-        self._ledgers, self._running = ledgers, running
+    def __init__(self, failures: MutableMapping[str, UnreadFailures], running: Container[str]) -> None:
+        self._failures, self._running = failures, running
         self._guests: dict[str, bool] = {}
         self._ended_below: dict[str, int] = {}
         self._wanted: set[str] = set()
@@ -70,23 +70,20 @@ class GuestBook:
     def leave(self, client: str) -> None:
         self._guests.pop(client, None)
         self._ended_below.pop(client, None)
-        ledger = self._ledgers.pop(client, None)
-        if ledger is not None and (failure := ledger.earliest()) is not None:
-            self._unread.append((failure, len(ledger)))
+        failures = self._failures.pop(client, None)
+        if failures is not None and (failure := failures.earliest()) is not None:
+            self._unread.append((failure, len(failures)))
 
     def end_task(self, client: str, below: int) -> None:
         self._ended_below[client] = below
         self.take_over(client)
 
     def take_over(self, client: str) -> None:
-        """Moves the failures of a client's ended tasks from its ledger to the owner's orders."""
-        if client not in self._ended_below or (ledger := self._ledgers.get(client)) is None:
+        """Moves the unread failures of a client's ended tasks to the owner's orders."""
+        if client not in self._ended_below or (failures := self._failures.get(client)) is None:
             return
-        ids = [id for id in ledger.unread_ids() if id < self._ended_below[client]]
-        if ids and (failure := ledger.earliest()) is not None:
-            self._unread.append((failure, len(ids)))
-        for id in ids:
-            ledger.mark_read(id)
+        if (taken := failures.take(self._ended_below[client])) is not None:
+            self._unread.append(taken)
 
     def want(self, device: str) -> None:
         if device not in self._running:

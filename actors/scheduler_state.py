@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from eagre.actors import guest_registry as guests
 from eagre.actors.placement import Question, Registry
-from eagre.actors.unread_failures import Ledger
+from eagre.actors.unread_failures import UnreadFailures
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.names import DeviceName
 
@@ -42,7 +42,7 @@ class PlacementAsked(NamedTuple):
 
 
 class OpsFailed(NamedTuple):
-    """Of one client. Answered with the ids of all its unread failures, which a device must keep."""
+    """Of one client. Answered with the ids of the unread failures that a device must keep."""
 
     failures: tuple[Failure, ...]
 
@@ -119,9 +119,9 @@ class SchedulerState:
         self._registry = Registry()
         self._running: dict[str, DeviceStarted] = {}
         self._deaths: dict[str, tuple[int, int]] = {}  # each device's last epoch to die, and how many were fruitless
-        self._ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
+        self._failures: defaultdict[str, UnreadFailures] = defaultdict(UnreadFailures)
         self._details: tuple[Any, ...] = ()
-        self._guests = guests.GuestBook(self._ledgers, self._running)
+        self._guests = guests.GuestBook(self._failures, self._running)
         self._stopped: defaultdict[str, dict[tuple[str, int], Failure]] = defaultdict(dict)  # by device, client and op
         self._called_off: deque[tuple[str, int]] = deque(maxlen=_CALLS_REMEMBERED)  # by client and number
 
@@ -143,15 +143,15 @@ class SchedulerState:
                 for failure in failures:
                     self._note(failure)
                 self._guests.take_over(failures[0].client)
-                return [*self._call_off(failures), Answer(self._ledgers[failures[0].client].unread_ids())]
+                return [*self._call_off(failures), Answer(self._failures[failures[0].client].ids_to_keep())]
             case FailureRead(client, id):
-                self._ledgers[client].mark_read(id)
+                self._failures[client].mark_read(id)
             case UnreadAsked(client):
-                return [Answer((self._ledgers[client].earliest(), len(self._ledgers[client])))]
+                return [Answer((self._failures[client].earliest(), len(self._failures[client])))]
             case NewsAsked(client, known):
-                return [Answer((self._ledgers[client].earliest(known), self._ledgers[client].unread_ids()))]
+                return [Answer((self._failures[client].earliest(known), self._failures[client].ids()))]
             case FailuresCleared(client, below):
-                self._ledgers[client].clear(below)
+                self._failures[client].clear(below)
             case CancelAsked(client, below):
                 return [CancelWork(running.handle, client, below) for running in self._running.values()]
             case guests.GuestArrived(client, stays):
@@ -171,7 +171,7 @@ class SchedulerState:
 
     def _note(self, failure: Failure) -> None:
         if failure.stopped is None:
-            self._ledgers[failure.client].report(failure)
+            self._failures[failure.client].report(failure)
             return
         device, op = failure.stopped
         stopped = self._stopped[device]

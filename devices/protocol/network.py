@@ -18,7 +18,7 @@ class Network(Protocol):
         """A reference to a copy, which lasts as long as this process."""
 
     def report(self, failures: Sequence[Failure]) -> frozenset[int] | None:
-        """Tells the scheduler. Returns the ids of their client's unread failures, or `None` without an answer."""
+        """Tells the scheduler. Returns the ids of the unread failures to keep, or `None` without an answer."""
 
     def report_departure(self, client: str) -> None:
         """Tells the scheduler that a guest is gone."""

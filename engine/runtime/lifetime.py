@@ -70,7 +70,7 @@ def _report_unread(runtime: Runtime) -> None:
         if failure is not None:
             runtime.report_unread(failure, count)
         runtime.host.close()
-    except OpError:  # Ray or the scheduler is gone, and the ledger with it
+    except OpError:  # Ray or the scheduler is gone, and the list of unread failures with it
         return
 
 

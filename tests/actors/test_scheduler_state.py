@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from eagre.actors import nodes, unread_failures
+from eagre.actors import guest_registry, nodes, unread_failures
 from eagre.actors import scheduler_state as events
 from eagre.actors.placement import Question
 from eagre.devices.protocol.failures import Failure
@@ -110,7 +110,7 @@ def test_a_dismissed_failure_stays_dismissed_in_any_order_of_events(dismissal):
         assert unread(state) == (failure(2), 1)
 
 
-def test_each_client_has_its_own_ledger(state):
+def test_each_client_has_its_own_failures(state):
     state.handle(failed(1, client="a"))
     state.handle(failed(1, client="b"))
     state.handle(events.FailuresCleared("a", 10))
@@ -126,8 +126,45 @@ def test_a_flood_of_failures_is_counted_and_the_earliest_is_kept(state):
     assert unread(state) == (None, 0)
 
 
+@pytest.fixture
+def small_budget(monkeypatch):
+    monkeypatch.setattr(unread_failures, "CAPACITY", 3)
+    monkeypatch.setattr(unread_failures, "ID_CAPACITY", 100)
+
+
+def test_a_failure_beyond_the_budget_surfaces_until_it_is_read(state, small_budget):
+    assert answer(state, failed(1, 2, 3, 4, 5)) == {1, 2, 3, 5}
+    state.handle(failed(4, 5))  # a replay reports them again
+    news, known = answer(state, events.NewsAsked("a", frozenset({1, 2, 3})))
+    assert (news.id, known) == (4, {1, 2, 3, 4, 5}) and answer(state, events.NewsAsked("a", known))[0] is None
+    for id in (1, 2, 3, 4, 4):
+        state.handle(events.FailureRead("a", id))
+    last, count = unread(state)
+    assert (last.client, last.id, count) == ("a", 5, 1) and "details were not kept" in last.as_unread(count)
+    state.handle(events.FailureRead("a", 5))
+    assert unread(state) == (None, 0)
+
+
+def test_failures_beyond_every_budget_surface_once_as_a_count(state, small_budget):
+    state.handle(failed(*range(110)))
+    state.handle(events.FailuresCleared("a", 103))
+    summary, count = unread(state)
+    assert count == 7 and "7 more ops failed" in summary.message
+    state.handle(events.FailureRead("a", summary.id))
+    assert unread(state) == (None, 0)
+
+
+def test_a_tasks_failures_beyond_the_budget_reach_the_owner_and_not_the_next_task(state, small_budget):
+    state.handle(failed(*range(8)))
+    state.handle(guest_registry.TaskEnded("a", 7))
+    assert answer(state, guest_registry.OrdersAsked()).unread == ((failure(0), 7),)
+    assert unread(state)[1] == 1
+
+
+@pytest.mark.parametrize("capacity", [2, unread_failures.CAPACITY])
 @pytest.mark.parametrize("seed", range(5))
-def test_the_ledger_agrees_with_a_model_after_every_event(state, seed):
+def test_unread_failures_agree_with_a_model_after_every_event(state, seed, capacity, monkeypatch):
+    monkeypatch.setattr(unread_failures, "CAPACITY", capacity)
     draw, reported, dismissed = random.Random(seed), set(), set()
     for step in range(300):
         id, choice = draw.randrange(step, step + 20), draw.random()
@@ -141,7 +178,10 @@ def test_the_ledger_agrees_with_a_model_after_every_event(state, seed):
             state.handle(events.FailuresCleared("a", id))
             dismissed.update(range(id))
         expected = reported - dismissed
-        assert unread(state) == (failure(min(expected)) if expected else None, len(expected))
+        if capacity > 2:
+            assert unread(state) == (failure(min(expected)) if expected else None, len(expected))
+        earliest, count = unread(state)
+        assert count == len(expected) and (earliest.id in expected if expected else earliest is None)
 
 
 def test_cancelling_reaches_every_running_device(state):

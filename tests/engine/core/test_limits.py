@@ -5,6 +5,8 @@ import contextlib
 import pytest
 
 import eagre as eg
+from eagre.actors import unread_failures
+from eagre.actors.scheduler_state import FailuresCleared
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -81,3 +83,18 @@ def test_device_scopes_have_no_limit():
         for depth in range(2000):
             stack.enter_context(eg.device(f"CPU:{1 - depth % 2}"))
         assert eg.ones(1).device.endswith("CPU:0")
+
+
+def test_failures_beyond_the_budget_reach_the_barrier_and_can_be_read(ctx):
+    bad = eg.asarray(eg.nan)
+    results = [eg.check_numerics(bad, message="flood") for _ in range(unread_failures.CAPACITY + 2)]
+    with pytest.raises(eg.errors.InvalidArgumentError, match="10001 later failures"):
+        eg.async_wait()
+    runtime = ctx._runtime  # clearing part of them stands in for ten thousand reads
+    runtime.ask(FailuresCleared(runtime.client, results[-2]._value.id))
+    with pytest.raises(eg.errors.InvalidArgumentError, match="flood"):
+        results[-1].numpy()
+    with pytest.raises(eg.errors.OpError, match="details were not kept") as caught:
+        eg.async_wait()
+    assert not hasattr(caught.value, "__notes__")
+    eg.async_wait()
