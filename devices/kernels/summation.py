@@ -16,11 +16,10 @@ from eagre.devices.kernels.floats import double_dtype, wide_dtype
 from eagre.devices.kernels.registry import Array, Module
 from eagre.devices.protocol.dtypes import DType
 
-SHORT = 128  # this many terms may be added one by one
+SHORT = 256  # this many terms may be added one by one
 _ROWS = 64  # a longer axis is cut into this many rows, which are added to each other
 _CHUNK = 1 << 20  # items that a CPU sums at once, which bounds the memory of their partial sums
-_SCAN_BLOCK = 256
-_INDEXED_CHUNK = 1 << 13
+_INDEXED_CHUNK = 1 << 13  # the fewest terms that get a table of their own in a sum by index
 
 
 def pairwise(combine: Callable[..., Array], terms: Sequence[Any], out: Array = None) -> Array:
@@ -104,7 +103,7 @@ def _cut(x: Array, axis: int, at: int) -> tuple[Array, Array]:
 
 def running_total(xp: Module, x: Array, axis: int, dtype: DType) -> Array:
     """`cumsum`. A term that is not negative never lowers the result, so cumulative weights can be searched."""
-    if xp is not np or dtype.kind not in "fc" or x.size <= _SCAN_BLOCK:  # CuPy's scan is a tree already
+    if xp is not np or dtype.kind not in "fc" or x.size <= SHORT:  # CuPy's scan is a tree already
         return xp.cumsum(x, axis=axis, dtype=dtype)
     out = np.empty(x.shape, dtype)
     _scan(x.swapaxes(axis, -1), out.swapaxes(axis, -1))
@@ -113,12 +112,12 @@ def running_total(xp: Module, x: Array, axis: int, dtype: DType) -> Array:
 
 def _scan(x: Array, out: Array) -> None:
     """Scans blocks of the last axis, each from zero, and then adds to each block the total of those before it."""
-    length, width = x.shape[-1], _SCAN_BLOCK
+    length, width = x.shape[-1], SHORT
     if length <= width:
         np.add.accumulate(x, axis=-1, dtype=out.dtype, out=out)
         return
-    while width * _SCAN_BLOCK < length:
-        width *= _SCAN_BLOCK
+    while width * SHORT < length:
+        width *= SHORT
     end, shape = length - length % width, (*x.shape[:-1], length // width, width)
     blocks, rest = out[..., :end].reshape(shape), out[..., end:]
     _scan(x[..., :end].reshape(shape), blocks)
@@ -131,7 +130,7 @@ def _scan(x: Array, out: Array) -> None:
 
 def indexed_total(xp: Module, add_up: Callable[[slice], Array], count: int, bins: int) -> Array:
     """Adds `count` terms into `bins` places. `add_up` gives a new table with the totals of a slice of the terms."""
-    most = max(_INDEXED_CHUNK, 8 * bins) if xp is np else count  # enough terms to be worth a table of their own
+    most = max(_INDEXED_CHUNK, 8 * bins) if xp is np else count  # the tables stay small beside the terms
 
     def between(start: int, stop: int) -> Array:
         if stop - start <= most:

@@ -56,7 +56,7 @@ def test_reductions_are_accurate_in_every_layout(dtype, shape, axis):
 
 def test_every_term_is_added_exactly_once():
     rng = np.random.default_rng(0)
-    for shape in [(129, 1, 3), (5, 1031, 2), (131, 67, 130)]:
+    for shape in [(257, 1, 3), (5, 1031, 2), (131, 67, 130)]:
         whole = rng.integers(-9, 9, shape)
         for x in (whole.astype("float32"), np.flip(np.flip(whole).astype("float64", order="F"))):
             for axis in [(), 0, 1, -1, (0, 1), (2, 0), (1, 2), None]:
@@ -133,7 +133,7 @@ def test_a_product_in_blocks_is_the_product(a, b):
 @pytest.mark.parametrize(
     "case",
     [
-        "ij-> 700,3", "iij->j 150,150,2", "ij,jk 4,600 600,5", "bij,bjk->kbi 2,3,600 2,600,4", "ij,ij->j 600,3 600,1",
+        "ij-> 700,3", "iij->j 300,300,2", "ij,jk 4,600 600,5", "bij,bjk->kbi 2,3,600 2,600,4", "ij,ij->j 600,3 600,1",
         "...i,...i 2,1,600 3,600", "ij,k->k 700,2 3", "ij,ij->ij 700,2 700,2", "ij,ij->j 700,2 1,2", "i,->  2000 ",
         "ij,ik,il->jkl 600,3 600,4 600,5", "ij,jk,kl->li 2,600 600,30 30,1", "ijk,kji-> 20,30,4 4,30,20",
         "ij,jk->ik 0,2000 2000,2",
