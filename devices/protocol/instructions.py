@@ -15,6 +15,7 @@ import pickle
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
+from eagre.devices.protocol.errors import InvalidArgumentError
 from eagre.devices.protocol.failures import Diagnosis, Site
 from eagre.devices.protocol.specs import Spec
 
@@ -56,11 +57,18 @@ class Step(NamedTuple):
         return self.op == RECEIVE and self.attrs.get("origin") == "constant"
 
     def encode(self) -> bytes:
-        return pickle.dumps(self, 5)
+        """The attributes are pickled apart, as only they can hold an object that a device cannot load."""
+        return pickle.dumps((self.op, pickle.dumps(self.attrs, 5), *self[2:]), 5)
 
     @staticmethod
     def decode(code: bytes) -> "Step":
-        return pickle.loads(code)
+        op, attrs, *rest = pickle.loads(code)
+        try:
+            return Step(op, pickle.loads(attrs), *rest)
+        except Exception as error:
+            step = Step(op, {}, *rest)
+            problem = Diagnosis(InvalidArgumentError, f"its device cannot load one of its arguments: {error!r}")
+            return step._replace(refusal=step.refusal or problem)
 
 
 class Request(NamedTuple):

@@ -28,6 +28,12 @@ MAX_RANK = 64
 MAX_OUTPUTS = 2**20  # each is an object in the caller's process
 _MAX_PLANS = 16_384
 _MAX_PLANS_OF_AN_OP = 64
+_AS_BUILTIN: dict[type, Any] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    complex: complex.__complex__,
+}
 
 
 class Late(NamedTuple):
@@ -114,7 +120,7 @@ def make_plan(
     on_host |= group is not None and placing.needs_host(runtime, group, question)
     custom = _send_kernel(runtime, op, queue)
     roles = tuple(Role.VALUE if isinstance(operand, Kind) else Role.IMMEDIATE for operand in operands)
-    attrs = {name: value for name, value in attrs.items() if name not in late}
+    attrs = {name: as_builtin(value) for name, value in attrs.items() if name not in late}
     plan.step = Step(
         op.name,
         attrs,
@@ -164,6 +170,18 @@ def _send_kernel(runtime: Runtime, op: Op, queue: DeviceQueue) -> str | None:
             weakref.finalize(op, runtime.sender.log.append, partial(runtime.sender.forget, member, key)).atexit = False
         queue.kernel_keys[op] = key
     return queue.kernel_keys[op]
+
+
+def as_builtin(value: Any) -> Any:
+    """An attribute without users' subclasses of strings and numbers, such as enums, which a device may not know."""
+    if type(value) is bool or type(value).__module__.partition(".")[0] in ("eagre", "numpy"):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(as_builtin, value))
+    for base, convert in _AS_BUILTIN.items():
+        if isinstance(value, base):
+            return convert(value)
+    return value
 
 
 def _immediate(python_type: type) -> Spec:

@@ -9,6 +9,7 @@ from eagre.engine.base.op import Op
 from eagre.engine.base.rules import check_broadcasts_to, check_sizes, require_rank
 from eagre.engine.core import host_data
 from eagre.engine.core.dispatch import apply
+from eagre.engine.core.planning import as_builtin
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation, manipulation
 from eagre.engine.ops.arguments import Device, ShapeLike
@@ -88,7 +89,7 @@ def empty_like(x: TensorLike, /, *, dtype: Any = None, device: Device = None) ->
 
 
 def _python_number(number: Any) -> Any:
-    number = number.item() if hasattr(number, "item") else number
+    number = number.item() if hasattr(number, "item") else as_builtin(number)
     if type(number) not in WEAK_TYPES:
         raise TypeError(f"a range is made of numbers, not of {number!r}")
     return number

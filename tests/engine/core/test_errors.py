@@ -1,5 +1,7 @@
 """Failures as values: how they read, travel, are waited for, forgotten and cancelled."""
 
+import collections
+import enum
 import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,8 @@ import ray
 from helpers import CPU0, CPU1, PATIENCE, Gate, assert_same, eventually, failing
 
 import eagre as eg
+from eagre.engine.core.dispatch import apply
+from eagre.engine.ops.numerics import CHECK_NUMERICS
 from eagre.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, OpError
 
 pytestmark = pytest.mark.usefixtures("ctx")
@@ -240,3 +244,32 @@ def test_a_declared_spec_is_checked_when_the_value_arrives(declared):
     error = error_of(eg.from_object_ref(ray.put(np.ones(3)), **declared))
     assert isinstance(error, InvalidArgumentError)
     assert "was declared" in error.message
+
+
+def test_users_subclasses_of_strings_and_numbers_work_as_arguments(ctx):
+    """Defined in a function, they cannot be pickled at all; defined in `__main__`, no device could load them."""
+    text = enum.StrEnum("Text", ["right", "edge"])
+    number, pair = enum.IntEnum("Number", ["ONE", "TWO"]), collections.namedtuple("Pair", "before after")
+
+    def compute(x):
+        return eg.searchsorted(x, x, side=text.right), eg.pad(x, pair(number.ONE, number.TWO), mode=text.edge)
+
+    for function in (compute, eg.function(compute)):
+        assert [part.tolist() for part in function(eg.arange(2))] == [[1, 2], [0, 0, 1, 1, 1]]
+    assert eg.arange(number.ONE, number.TWO).tolist() == [1]
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def test_a_step_that_its_device_cannot_load_fails_alone(ctx):
+    def op(x):
+        return apply(CHECK_NUMERICS, x, message=Unloadable())
+
+    x = eg.ones(2)
+    before, bad, after = x * 2, op(x), x * 3
+    assert (before.tolist(), after.tolist()) == ([2, 2], [3, 3])
+    with pytest.raises(InvalidArgumentError, match=r"(?s)check_numerics: .*cannot load.*no number.*test_errors.py"):
+        bad.numpy()
