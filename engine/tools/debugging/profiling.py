@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from typing import TYPE_CHECKING, Self
 
 from eagre.devices.protocol.errors import CancelledError, FailedPreconditionError, UnavailableError
@@ -39,6 +40,7 @@ class Profile:
             self._stops = _switch(runtime, on=False)
             raise
         self._epochs = {queue: queue.epoch for queue in runtime.sender.queues}
+        self._fallbacks = runtime.sender.fallbacks.copy()
         self._measurements.start = time.time_ns()
         waits.listeners.append(self._measurements.add_wait)
         return self
@@ -47,6 +49,8 @@ class Profile:
         assert self._runtime is not None
         waits.listeners.remove(self._measurements.add_wait)
         self._measurements.issued = time.time_ns()
+        gave_up = self._runtime.sender.fallbacks.copy() - self._fallbacks
+        self._measurements.fallbacks = Counter({(*key, None): count for key, count in gave_up.items()})
         self._stops = _switch(self._runtime, on=False) if self._runtime.sender.closed is None else []
         if kind is None or issubclass(kind, Exception):  # after Ctrl-C, the wait is left to whoever wants the result
             self._finished()

@@ -88,6 +88,15 @@ def test_a_fast_path_that_gives_up_is_counted_with_its_reason_and_line():
     assert_same(results[2], np.tanh(np.ones((1024, 1024), np.float32).T) * 2 + 1)
 
 
+def test_the_clients_fast_paths_are_counted_too_but_only_inside_the_block():
+    x = eg.ones(1 << 16).wait()
+    x.numpy()
+    with eg.profile() as profile:
+        for _ in range(3):
+            x.numpy()  # too large an answer to come inline
+    assert [(row.times, row.site) for row in profile.summary().fallbacks if row.path == "quick read"] == [(3, None)]
+
+
 @pytest.mark.usefixtures("no_garbage")
 def test_the_trace_has_the_ops_nested_in_calls_with_memory_transfers_and_waits(ctx, tmp_path):
     square = eg.function(lambda x: x * x)
