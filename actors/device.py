@@ -1,6 +1,7 @@
 """The device actor: a device's service, reached through Ray."""
 
 import inspect
+import logging
 import os
 import pickle
 import threading
@@ -59,8 +60,11 @@ class RayNetwork:
     def report(self, failures: Sequence[Failure]) -> frozenset[int] | None:
         try:
             return ray.get(self._scheduler.handle.remote(OpsFailed(tuple(failures))), timeout=_REPORT_SECONDS)
-        except ray.exceptions.RayError:
-            return None
+        except ray.exceptions.RayTaskError:
+            logging.getLogger("eagre").exception("eagre: the scheduler could not record a failure")
+        except ray.exceptions.RayError:  # it is dead or slow; the failures are reported again later
+            pass
+        return None
 
     def report_departure(self, client: str) -> None:
         self._scheduler.handle.remote(GuestLeft(client))

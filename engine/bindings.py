@@ -1,8 +1,8 @@
 """Gives the lower layers what they call in the upper ones. `eagre` imports this once, for that effect."""
 
 import sys
-from functools import cache
-from types import ModuleType
+from functools import cache, partial
+from importlib import import_module
 
 from eagre.engine.core import hooks
 from eagre.engine.frontend import lost_updates
@@ -11,32 +11,12 @@ from eagre.engine.runtime import runtime
 from eagre.engine.tools import display
 from eagre.engine.tools.debugging import memory
 
-
-@cache
-def _explain() -> ModuleType:
-    from eagre.engine.tools.debugging import explain
-
-    return explain
-
-
-@cache
-def _numpy_protocols() -> ModuleType:
-    from eagre.engine.frontend import numpy_protocols
-
-    return numpy_protocols
-
-
-@cache
-def _passing() -> ModuleType:
-    from eagre.engine.tools.guests import passing
-
-    return passing
-
-
 hooks.creation, hooks.elementwise, hooks.indexing = creation, elementwise, indexing
 hooks.linear_algebra, hooks.manipulation, hooks.numerics = linear_algebra, manipulation, numerics
 hooks.reductions, hooks.state, hooks.display, hooks.lost_updates = reductions, state, display, lost_updates
-hooks.load_explain, hooks.load_numpy_protocols, hooks.load_passing = _explain, _numpy_protocols, _passing
+hooks.load_explain = cache(partial(import_module, "eagre.engine.tools.debugging.explain"))
+hooks.load_numpy_protocols = cache(partial(import_module, "eagre.engine.frontend.numpy_protocols"))
+hooks.load_passing = cache(partial(import_module, "eagre.engine.tools.guests.passing"))
 runtime.describe_usage = memory.describe_usage
 
 if "IPython" in sys.modules:

@@ -4,6 +4,8 @@ import operator
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from eagre.engine.base.rules import one_of
+
 DevicePolicy = Literal["silent", "warn", "explicit"]
 MAX_CPU_DEVICES = 256
 
@@ -29,10 +31,10 @@ class Options:
             check_count("gpus", self.gpus, 0, MAX_CPU_DEVICES)
         if self.memory_limit is not None:
             check_count("memory_limit", self.memory_limit, 1, 2**63)
-        _check_choice("default_precision", self.default_precision, (32, 64))
-        _check_choice("device_policy", self.device_policy, ("silent", "warn", "explicit"))
+        one_of(self.default_precision, "default_precision", 32, 64)
+        one_of(self.device_policy, "device_policy", "silent", "warn", "explicit")
         for name in ("recovery", "synchronous", "soft_device_placement", "log_device_placement"):
-            _check_choice(name, getattr(self, name), (False, True))
+            one_of(getattr(self, name), name, False, True)
         if not isinstance(self.address, str | None):
             raise TypeError(f"address must be a string such as 'auto' or 'host:6379', not {self.address!r}")
 
@@ -53,8 +55,3 @@ def check_count(name: str, value: Any, least: int, most: int) -> None:
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not least <= operator.index(value) <= most:
         raise ValueError(f"{name} must be from {least} to {most}, not {value}")
-
-
-def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -99,11 +99,11 @@ class History:
         while id not in self._opened:
             if (segment := next(segments, None)) is None:
                 return None
-            self._opened = _records_by_output(segment.payload)
+            self._opened = records_by_output(segment.payload)
         return self._opened[id]
 
 
-def _records_by_output(payload: bytes) -> dict[int, Record]:
+def records_by_output(payload: bytes) -> dict[int, Record]:
     records = [entry for entry in Batch.decode(payload).entries if isinstance(entry, tuple)]
     counts = {code: len(Step.decode(code).outputs) for code in {record[STEP] for record in records}}
     return {record[OUTPUT] + offset: record for record in records for offset in range(counts[record[STEP]])}

@@ -73,9 +73,9 @@ class InFlight:
             self._bytes -= nbytes
         return unseen
 
-    def oldest(self) -> Call | None:
+    def unfinished(self) -> list[Call]:
         self.retire(ask=True)
-        return self.calls[0][0] if self.calls else None
+        return [call for call, *_ in self.calls]
 
     def blocker(self) -> Call | None:
         """The batch to wait for before issuing more, if too much is in flight."""
@@ -201,10 +201,6 @@ class DeviceQueue:
         self.entries.clear()
         self.imports, self.bundled = {}, 0
         return self.in_flight.add(Call(self, self.in_flight, self.sent, reply, awaited), count, nbytes, sources)
-
-    def queued(self) -> int:
-        self.in_flight.retire(ask=True)
-        return len(self.in_flight.calls)
 
     def succeed(self, epoch: int, *, moved: bool) -> None:
         """Goes over to a process that will be given all that the last one had."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from eagre.actors.scheduler_state import QUESTIONS, Event, SchedulerState
 from eagre.devices.protocol.errors import DeadlineExceededError, UnavailableError
-from eagre.engine.base.promise import FOREVER, Deadline, wait_for
+from eagre.engine.base.deadlines import FOREVER, Deadline, wait_for
 from eagre.engine.client.sender import Sender
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
@@ -17,7 +18,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from eagre.devices.protocol import variants
 from eagre.devices.protocol.errors import FailedPreconditionError
 from eagre.devices.protocol.instructions import OUTPUT, QUEUE, Batch, Record, Request
-from eagre.engine.base.promise import Promise
 from eagre.engine.client.history import History, Segment
 from eagre.engine.client.queues import Call, DeviceQueue, Shipment, sources_of
 
@@ -110,19 +110,28 @@ class Sender:
         """Like `post`, but waits for the job's result."""
         if threading.get_ident() == self._thread.ident:
             return job()
-        promise = Promise()
+        # Not a `Future`, whose lock Ctrl-C can leave held.
+        outcome: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
 
-        def keep() -> None:
+        def answer() -> None:
             try:
-                promise.keep(job())
+                outcome.put((job(), None))
             except Exception as error:
-                promise.fail(error)
+                outcome.put((None, error.with_traceback(None)))
 
         self.check_open()
-        self.post(keep)
-        while not promise.wait(0.1):
+        self.post(answer)
+        while True:
+            with suppress(Empty):
+                result, error = outcome.get(timeout=0.1)
+                break
             self.check_open()
-        return promise.result()
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error  # or its traceback, through this frame, would hold itself
+        return result
 
     def send_inline(self, queue: DeviceQueue, request: Request) -> Call | None:
         """Sends the log and a request from this thread, which saves two thread switches; `None` if it cannot.

@@ -12,7 +12,7 @@ from eagre.devices.protocol.errors import InvalidArgumentError
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import Request
 from eagre.devices.protocol.specs import Spec, merged
-from eagre.engine.base.promise import FOREVER, Deadline
+from eagre.engine.base.deadlines import FOREVER, Deadline
 from eagre.engine.base.waits import waits
 from eagre.engine.client.queues import DeviceQueue, Group
 from eagre.engine.core.placing import described

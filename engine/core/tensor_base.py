@@ -9,7 +9,7 @@ import numpy as np
 
 from eagre.devices.protocol.dtypes import DType
 from eagre.devices.protocol.specs import Spec
-from eagre.engine.base.promise import FOREVER, Deadline
+from eagre.engine.base.deadlines import FOREVER, Deadline
 from eagre.engine.base.shapes import TensorShape
 from eagre.engine.core import hooks, pitfalls, reading
 from eagre.engine.core.provenance import Provenance

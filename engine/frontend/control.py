@@ -2,7 +2,7 @@
 
 from eagre.actors import scheduler_state as events
 from eagre.devices.protocol.instructions import Request
-from eagre.engine.base.promise import Deadline
+from eagre.engine.base.deadlines import Deadline
 from eagre.engine.base.waits import waits
 from eagre.engine.client.queues import Cancellation
 from eagre.engine.client.sender import Sender
@@ -50,6 +50,6 @@ def cancel() -> None:
 def _note_cancellation(sender: Sender, below: int) -> None:
     sender.flush()  # so that the scheduler knows every device with work
     for queue in sender.queues:
-        if (oldest := queue.in_flight.oldest()) is not None:
+        if unfinished := queue.in_flight.unfinished():
             call = sender.send(queue, Request("cancelled"))
-            queue.cancellations.append(Cancellation(oldest.number, below, call))
+            queue.cancellations.append(Cancellation(unfinished[0].number, below, call))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from eagre.engine.base.promise import Deadline
+from eagre.engine.base.deadlines import Deadline
 from eagre.engine.core import reading
 from eagre.engine.core.tensor import Tensor
 

@@ -9,8 +9,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from eagre.actors import private_ray
-from eagre.devices.protocol.errors import DeadlineExceededError, OpError
-from eagre.engine.base.promise import Deadline
+from eagre.devices.protocol.errors import DeadlineExceededError, FailedPreconditionError, UnavailableError
+from eagre.engine.base.deadlines import Deadline
 from eagre.engine.runtime.requests import settle, unread
 from eagre.engine.runtime.runtime import Runtime
 
@@ -70,8 +70,8 @@ def _report_unread(runtime: Runtime) -> None:
         if failure is not None:
             runtime.report_unread(failure, count)
         runtime.host.close()
-    except OpError:  # Ray or the scheduler is gone, and the ledger with it
-        return
+    except (UnavailableError, FailedPreconditionError) as error:  # Ray or the scheduler is gone
+        _logger.info("eagre: the unread failures of a closing context are unknown: %s", error)
 
 
 def _end_dropped() -> None:

@@ -8,7 +8,7 @@ from eagre.actors import scheduler_state as events
 from eagre.devices.protocol.errors import UnavailableError
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import Request
-from eagre.engine.base.promise import FOREVER, Deadline, wait_for
+from eagre.engine.base.deadlines import FOREVER, Deadline, wait_for
 from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.runtime.runtime import Runtime
 

@@ -19,8 +19,8 @@ from eagre.actors.placement import Placement, Question
 from eagre.devices.protocol import failures
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.passed_tensors import ContextHandle
+from eagre.engine.base.deadlines import FOREVER, Deadline
 from eagre.engine.base.options import Options
-from eagre.engine.base.promise import FOREVER, Deadline
 from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.host import Host
 from eagre.engine.client.queues import Call, DeviceQueue, Group

@@ -7,7 +7,7 @@ from eagre.devices.memory.allocator import format_bytes
 from eagre.devices.protocol.errors import DeadlineExceededError, UnavailableError
 from eagre.devices.protocol.names import short_name
 from eagre.engine.base import html
-from eagre.engine.base.promise import Deadline, wait_for
+from eagre.engine.base.deadlines import Deadline, wait_for
 from eagre.engine.client.queues import Call
 from eagre.engine.runtime.requests import control
 from eagre.engine.runtime.runtime import Runtime
@@ -80,5 +80,5 @@ def _row(runtime: Runtime, info: DeviceInfo, call: Call | None, deadline: Deadli
     except UnavailableError as error:
         lost = runtime.mourn(call, error.message)
         return row._replace(state="dead" if lost else "rebuilding", restarts=call.queue.epoch)
-    queued = runtime.sender.run(call.queue.queued)
+    queued = runtime.sender.run(lambda: len(call.queue.in_flight.unfinished()))
     return row._replace(state="running", pid=health["pid"], queued=queued, memory=health["current"])

@@ -1,5 +1,6 @@
 """Values: what tensors refer to. A value is immutable, and is freed when nothing refers to it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from eagre.devices.protocol.errors import FailedPreconditionError
@@ -14,17 +15,15 @@ from eagre.engine.runtime.runtime import Runtime
 _MAX_KINDS = 65_536
 
 
+@dataclass(eq=False, slots=True)
 class Kind:
     """All that dispatch needs to know of an input. Interned, so that it hashes by identity."""
 
-    __slots__ = ("deliberate", "from_shape", "host_data", "queue", "spec")
-
-    def __init__(self, spec: Spec, queue: DeviceQueue, deliberate: bool, host_data: bool, from_shape: bool) -> None:
-        self.spec = spec
-        self.queue = queue
-        self.deliberate = deliberate  # placed on purpose, or derived from such
-        self.host_data = host_data  # a constant from the caller
-        self.from_shape = from_shape  # a shape, or integer arithmetic on shapes and constants
+    spec: Spec
+    queue: DeviceQueue
+    deliberate: bool  # placed by a device scope or `device=`, or computed from such a value
+    host_data: bool  # a constant from the caller
+    from_shape: bool  # a shape, or integer arithmetic on shapes and constants
 
     @property
     def whereabouts(self) -> tuple[DeviceQueue, bool, bool, bool]:

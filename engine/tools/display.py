@@ -10,7 +10,7 @@ from eagre.devices.kernels.indexing import OPERAND
 from eagre.devices.protocol.errors import DeadlineExceededError, OpError
 from eagre.devices.protocol.names import short_name
 from eagre.engine.base import html
-from eagre.engine.base.promise import Deadline, wait_for
+from eagre.engine.base.deadlines import NO_ANSWER, Deadline, wait_for
 from eagre.engine.client.queues import Group
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
@@ -99,7 +99,7 @@ def _await_start(value: Value) -> None:
     deadline = Deadline(_START_SECONDS)
     for queue in value.kind.queue.members:
         if queue.in_flight.finished == 0:
-            with suppress(OpError):  # the read will say what is wrong
+            with suppress(*NO_ANSWER):  # the read will say what is wrong
                 wait_for(control(value.runtime, queue, "health").reply, deadline)
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from eagre.actors import scheduler_state as events
-from eagre.devices.protocol.errors import DeadlineExceededError, OpError
+from eagre.devices.protocol.errors import DeadlineExceededError
 from eagre.engine.base import sites
-from eagre.engine.base.promise import Deadline
+from eagre.engine.base.deadlines import NO_ANSWER, Deadline
 from eagre.engine.runtime import lifetime, requests
 from eagre.engine.runtime.runtime import Runtime
 from eagre.engine.tools.notebook_progress import Screen
@@ -51,7 +51,7 @@ def _cell_name(shell: Any, filename: str) -> str:
 def _report_unread(result: Any) -> None:
     grace = Deadline(_GRACE_SECONDS)
     for runtime in lifetime.running():
-        with suppress(OpError):  # it has just been closed, or the scheduler is slow: the next cell asks again
+        with suppress(*NO_ANSWER):  # it has just been closed, or the scheduler is slow: the next cell asks again
             _report(runtime, grace)
 
 

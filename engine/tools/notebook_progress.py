@@ -5,10 +5,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from eagre.devices.protocol.errors import OpError
 from eagre.devices.protocol.instructions import STEP, Step
 from eagre.devices.protocol.names import short_name
 from eagre.engine.base import html
+from eagre.engine.base.deadlines import NO_ANSWER
 from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.runtime.requests import control
 from eagre.engine.runtime.runtime import Runtime
@@ -50,7 +50,7 @@ class Progress:
         self._last = next(runtime.sender.ids)
 
     def update(self) -> None:
-        with suppress(OpError):  # the wait itself deals with a dead device
+        with suppress(*NO_ANSWER):  # the wait itself deals with a dead device
             self._ask()
             if (now := time.monotonic()) >= self._due:
                 self._due, self._shown = now + _REFRESH_SECONDS, True

@@ -64,7 +64,7 @@ class Clockwork:
             task.throw()
         self._waiting, self._frozen = {}, set()
 
-    # What the engine uses of `time`, `threading`, `queue` and its own promises.
+    # What the engine uses of `time`, `threading` and `queue`.
 
     def monotonic(self):
         return self.now
@@ -103,11 +103,3 @@ class Queue:
         if not self._clock.wait(lambda: self._items, timeout):
             raise self._empty
         return self._items.popleft()
-
-
-def promise_class(clock, promise):
-    class Promise(promise):
-        def wait(self, seconds):
-            return clock.wait(lambda: not self._pending.locked(), seconds)
-
-    return Promise

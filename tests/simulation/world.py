@@ -9,7 +9,7 @@ from collections import Counter, defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
 
-from clockwork import Clockwork, Queue, promise_class
+from clockwork import Clockwork, Queue
 
 from eagre.actors import scheduler
 from eagre.actors.nodes import devices_of
@@ -21,7 +21,7 @@ from eagre.devices.protocol.errors import FailedPreconditionError, UnavailableEr
 from eagre.devices.protocol.network import LostObjectError
 from eagre.devices.server import imports, snapshots
 from eagre.devices.server.service import CONTROL_METHODS, Service
-from eagre.engine.base import promise
+from eagre.engine.base import deadlines
 from eagre.engine.client import history, sender
 from eagre.engine.client.recovery import checkpoints, supervisor
 from eagre.engine.ops import creation
@@ -184,11 +184,10 @@ class World:
         self._memory = {HEAD: head_memory, WORKER: 1 << 30}
         self._node_ends = {HEAD: float("inf"), WORKER: float("inf")}
         self.start_scheduler(SchedulerState())
-        for module in (checkpoints, imports, promise, supervisor):
+        for module in (checkpoints, deadlines, imports, supervisor):
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(sender, "threading", clock)
         monkeypatch.setattr(sender, "SimpleQueue", partial(Queue, clock, queue.Empty))
-        monkeypatch.setattr(sender, "Promise", promise_class(clock, promise.Promise))
         monkeypatch.setattr(sender, "History", partial(history.History, clock.draw.choice([20_000, 60_000, 10**6])))
         monkeypatch.setattr(runtime, "open_cluster", lambda address: self)
         monkeypatch.setattr(scheduler, "ray", SimpleNamespace(wait=self._wait_for_all))

@@ -13,10 +13,15 @@ from typing import Any, NamedTuple
 
 from eagre.devices.memory.allocator import format_bytes
 from eagre.devices.protocol import variants
-from eagre.devices.protocol.errors import OpError, ResourceExhaustedError
+from eagre.devices.protocol.errors import (
+    CancelledError,
+    FailedPreconditionError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
 from eagre.devices.protocol.instructions import Request
 from eagre.devices.server.snapshots import Known, Snapshot, View
-from eagre.engine.base.promise import wait_for
+from eagre.engine.base.deadlines import wait_for
 from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.client.sender import Sender
@@ -131,7 +136,7 @@ class Checkpoints:
                 for key in list(snapshot.stored):
                     self._copy_here(snapshot.stored, key, attempt)
                 snapshots.append(snapshot)  # type: ignore[union-attr]
-        except OpError:  # a device died, or the context was closed
+        except (UnavailableError, CancelledError, FailedPreconditionError):  # a device died, or the context was closed
             snapshots = None
         finally:
             self._sender.post(partial(self._complete, attempt, snapshots))
@@ -141,7 +146,7 @@ class Checkpoints:
         data = wait_for(cluster.reply_of(stored.pop(key)), while_=lambda: self._attempt is attempt)
         try:
             stored[key] = cluster.guarded(cluster.put, data)
-        except ResourceExhaustedError:
+        except ResourceExhaustedError:  # `_warn_of_unsaved` will say so
             return
 
     def _complete(self, attempt: Attempt, snapshots: list[Snapshot] | None) -> None:

@@ -5,21 +5,18 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from eagre.devices.protocol import pickling
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Batch, Record, Role, Step
 from eagre.devices.protocol.programs import CALL, FUSED, Program
-from eagre.engine.client.history import Segment
+from eagre.engine.client.history import Segment, records_by_output
 from eagre.engine.client.queues import DeviceQueue
-
-if TYPE_CHECKING:
-    from eagre.engine.client.sender import Sender
+from eagre.engine.client.sender import Sender
 
 _RACING_SEGMENTS = 3  # a thread may take an id, and commit its op only after another batch has left
 
 
-def logged(sender: "Sender") -> list[Segment]:
+def logged(sender: Sender) -> list[Segment]:
     """The whole log in the order of sending, with every op issued so far."""
 
     def flush() -> list[Segment]:
@@ -52,7 +49,7 @@ def _sources(step: Step, queues: dict[str, DeviceQueue]) -> Sequence[DeviceQueue
 class Walk:
     """Finds the ops behind a value. Afterwards `wanted` has the values whose ops were not among the segments."""
 
-    def __init__(self, sender: "Sender", queue: DeviceQueue, id: int, *, past_overwrites: bool = True) -> None:
+    def __init__(self, sender: Sender, queue: DeviceQueue, id: int, *, past_overwrites: bool = True) -> None:
         """Without `past_overwrites`, what a variable held before an assignment is not behind its new value."""
         self._queues = {queue.device: queue for queue in sender.queues}
         self._past_overwrites = past_overwrites
@@ -93,12 +90,12 @@ class Walk:
 class Finder:
     """Looks up single records, opening only the segments that may have them."""
 
-    def __init__(self, sender: "Sender", segments: Sequence[Segment]) -> None:
+    def __init__(self, sender: Sender, segments: Sequence[Segment]) -> None:
         self._live, self._checkpoint = sender.live, sender.history.checkpoint
         self._segments: dict[DeviceQueue, list[Segment]] = {}
         for segment in segments:
             self._segments.setdefault(segment.queue, []).append(segment)
-        self._open = lru_cache(_RACING_SEGMENTS)(_records)
+        self._open = lru_cache(_RACING_SEGMENTS)(records_by_output)
 
     def record(self, queue: DeviceQueue, id: int) -> Record | None:
         """Of the op that made a value on a device; `None` if it is neither live nor in the log."""
@@ -133,9 +130,3 @@ def steps_of(program: Program) -> Iterator[Step]:
         for attribute in instruction.step.attrs.values():
             if isinstance(attribute, Program):
                 yield from steps_of(attribute)
-
-
-def _records(payload: bytes) -> dict[int, Record]:
-    records = [entry for entry in Batch.decode(payload).entries if type(entry) is tuple]
-    counts = {code: len(Step.decode(code).outputs) for code in {record[STEP] for record in records}}
-    return {record[OUTPUT] + offset: record for record in records for offset in range(counts[record[STEP]])}

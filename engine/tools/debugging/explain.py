@@ -8,8 +8,8 @@ from eagre.devices.protocol.failures import Failure, Site
 from eagre.devices.protocol.names import short_name
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base import html
+from eagre.engine.base.deadlines import Deadline
 from eagre.engine.base.options import check_count
-from eagre.engine.base.promise import Deadline
 from eagre.engine.core.reading import resolve_specs
 from eagre.engine.runtime.value import Value
 from eagre.engine.tools.debugging import text

@@ -14,7 +14,7 @@ from eagre.devices.protocol.names import short_name
 from eagre.devices.server.imports import Source
 from eagre.devices.server.search_messages import DROPPED, Finding, SearchRequest, SearchSetup, earliest
 from eagre.devices.server.snapshots import Snapshot, View
-from eagre.engine.base.promise import wait_for
+from eagre.engine.base.deadlines import wait_for
 from eagre.engine.client.history import Segment
 from eagre.engine.client.queues import DeviceQueue
 from eagre.engine.core.provenance import Provenance
@@ -156,7 +156,7 @@ def _excerpt(saved: Snapshot | None, ids: set[int]) -> Snapshot:
 def _cancelled(queue: DeviceQueue) -> frozenset[int]:
     cancelled: set[int] = set()
     for cancellation in list(queue.cancellations):
-        with suppress(UnavailableError):
+        with suppress(UnavailableError):  # it died before it answered
             cancelled.update(wait_for(cancellation.call.reply))
     return frozenset(cancelled)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from eagre.devices.protocol.errors import CancelledError, FailedPreconditionError, UnavailableError
 from eagre.engine.base import waits
-from eagre.engine.base.promise import wait_for
+from eagre.engine.base.deadlines import wait_for
 from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.runtime.context import context
 from eagre.engine.runtime.runtime import Runtime

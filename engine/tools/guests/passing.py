@@ -17,7 +17,7 @@ from eagre.devices.protocol.instructions import OPERANDS, RECEIVE, STEP, Request
 from eagre.devices.protocol.names import LOCAL_CPU
 from eagre.devices.protocol.passed_tensors import PassedTensor
 from eagre.devices.protocol.specs import Spec, spec_of
-from eagre.engine.base.promise import FOREVER
+from eagre.engine.base.deadlines import FOREVER
 from eagre.engine.client.queues import Group, Shipment
 from eagre.engine.core import eager, reading
 from eagre.engine.core.provenance import public_name

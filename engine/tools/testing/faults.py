@@ -3,7 +3,7 @@
 import time
 
 from eagre.devices.protocol.errors import FailedPreconditionError
-from eagre.engine.base.promise import Deadline
+from eagre.engine.base.deadlines import Deadline
 from eagre.engine.runtime.context import DeviceRecord, context
 from eagre.engine.runtime.runtime import Runtime
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from eagre.devices.protocol.errors import DeadlineExceededError, OpError
 from eagre.devices.protocol.instructions import Request
+from eagre.engine.base.deadlines import Deadline
 from eagre.engine.base.options import Options, make_options
-from eagre.engine.base.promise import Deadline
 from eagre.engine.frontend.control import async_clear_error, cancel
 from eagre.engine.runtime import context as contexts
 from eagre.engine.runtime import lifetime

@@ -48,15 +48,16 @@ class Graph:
 
     def get_operations(self) -> list[listing.GraphNode]:
         """The placeholders, then the ops in the order in which they were issued."""
-        flow = self._trace.dataflow([])
-        self._trace.seal(flow)
         inputs = [listing.GraphNode(f"input_{value.id}", "Placeholder", (), "") for value in self._trace.parameters]
-        return inputs + listing.listed(flow).nodes
+        return inputs + self._listing().nodes
 
     def _repr_html_(self) -> str:
+        return self._listing()._repr_html_()
+
+    def _listing(self) -> listing.GraphListing:
         flow = self._trace.dataflow([])
         self._trace.seal(flow)
-        return listing.listed(flow)._repr_html_()
+        return listing.listed(flow)
 
     def run(self, fetches: Any, feeds: Mapping[Any, TensorLike] | None = None) -> Any:
         """Computes a tensor of this graph, or a nest of them, and runs all of its effects and assignments.

@@ -9,23 +9,17 @@ from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import fourier as ops
 from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, define, rule
-from eagre.engine.transforms.gradients.shapes import along, known_shape, padded
+from eagre.engine.transforms.gradients.shapes import along, padded
 
 
 def _axes(x: Tensor, s: Any, axes: Any) -> tuple[int, ...]:
     return axes_in(tuple(range(-len(s), 0)) if axes is None and s is not None else axes, x.ndim)
 
 
-def _length(x: Tensor, axis: int) -> int:
-    """A transform's length is an attribute, so it cannot stay on the device. Other sizes can."""
-    size = known_shape(x)[axis]
-    return x._length(axis) if size is None else size
-
-
 def _resized(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """Undoes the cutting or padding of the input."""
     for axis in axes:
-        if missing := _length(x, axis) - _length(g, axis):
+        if missing := x._length(axis) - g._length(axis):
             g = padded(g, axis, 0, missing) if missing > 0 else along(g, axis, slice(missing))
     return g
 
@@ -39,13 +33,13 @@ def _complex(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
 
 def _rfftn(g: Tensor, y: Tensor, x: Tensor, *, s: Any, axes: Any, norm: ops.Norm) -> Tensor:
     axes = _axes(x, s, axes)
-    lengths = [_length(x, axis) if n == -1 else n for axis, n in zip(axes, s or [-1] * len(axes), strict=True)]
+    lengths = [x._length(axis) if n == -1 else n for axis, n in zip(axes, s or [-1] * len(axes), strict=True)]
     return _resized(ops.fftn(g, s=lengths, axes=axes, norm=norm), x, axes)
 
 
 def _irfftn(g: Tensor, y: Tensor, x: Tensor, *, s: Any, axes: Any, norm: ops.Norm) -> Tensor:
     axes = _axes(x, s, axes)
-    n = _length(y, axes[-1])
+    n = y._length(axes[-1])
     uses = np.where(2 * np.arange(n // 2 + 1) % n, 2, 1).astype(g.dtype)  # most frequencies stand for their mirror too
     half = along(ops.ifftn(g, axes=axes, norm=norm), axes[-1], slice(len(uses)))
     return _resized(half * uses.reshape(-1, *[1] * (x.ndim - 1 - axes[-1])), x, axes)

@@ -66,9 +66,8 @@ def _take(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int | None)
     if axis == 0:
         return indexing.scatter_add(zeros_like(x), indices, g)
     rows = manipulation.moveaxis(g, tuple(range(axis, axis + indices.ndim)), tuple(range(indices.ndim)))
-    return manipulation.moveaxis(
-        indexing.scatter_add(zeros_like(manipulation.moveaxis(x, axis, 0)), indices, rows), 0, axis
-    )
+    totals = indexing.scatter_add(zeros_like(manipulation.moveaxis(x, axis, 0)), indices, rows)
+    return manipulation.moveaxis(totals, 0, axis)
 
 
 define(GETITEM, _getitem)

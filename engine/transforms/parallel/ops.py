@@ -90,11 +90,8 @@ def _permute(fabric: RayFabric, x: Tensor, like: Tensor, *, pairs: tuple[tuple[i
 
 
 PACK, UNPACK = _exchange(_pack), _exchange(_unpack)
-ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER = (
-    _collective(_all_reduce),
-    _collective(_all_gather),
-    _collective(_reduce_scatter),
-)
+ALL_REDUCE, REDUCE_SCATTER = _collective(_all_reduce), _collective(_reduce_scatter)
+ALL_GATHER = _collective(_all_gather)
 BROADCAST, PERMUTE = _collective(_broadcast), _collective(_permute)
 
 

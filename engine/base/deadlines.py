@@ -1,45 +1,18 @@
-"""Waiting, in ways that Ctrl-C can interrupt and that leave nothing locked."""
+"""Deadlines, and waiting for a reply in short steps that Ctrl-C can interrupt."""
 
-import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from eagre.devices.protocol.errors import CancelledError, DeadlineExceededError
+from eagre.devices.protocol.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    UnavailableError,
+)
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Reply
-
-
-class Promise:
-    """Built on a bare lock, because Ctrl-C can leave the lock of a `Condition` or `Future` held."""
-
-    __slots__ = ("_error", "_pending", "_value")
-
-    def __init__(self) -> None:
-        self._pending = threading.Lock()
-        self._pending.acquire()
-        self._error: BaseException | None = None
-
-    def keep(self, value: Any) -> None:
-        self._value = value
-        self._pending.release()
-
-    def fail(self, error: BaseException) -> None:
-        self._error = error.with_traceback(None)
-        self._pending.release()
-
-    def wait(self, seconds: float) -> bool:
-        """For one waiter, who calls `result` once this is true."""
-        return self._pending.acquire(timeout=seconds)
-
-    def result(self) -> Any:
-        try:
-            if self._error is not None:
-                raise self._error
-        finally:
-            self._error = None  # or the traceback, through this frame, would hold itself
-        return self._value
 
 
 class Deadline:
@@ -58,6 +31,7 @@ class Deadline:
 
 
 FOREVER = Deadline()
+NO_ANSWER = DeadlineExceededError, UnavailableError, FailedPreconditionError  # an actor is slow, dead or shut down
 
 
 def wait_for(
