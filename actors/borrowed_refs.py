@@ -1,6 +1,6 @@
-"""Lends object references to a device as plain bytes, unknown to Ray's reference counting.
+"""Passes object references to a device as plain bytes, which skips Ray's reference counting.
 
-Ray's accounts of a borrower cost as much as the call that carries the reference. They are needless here, as the client
+Counting a borrowed reference costs as much as the call that carries it. It is needless here, because the client
 holds each reference until the batch that imports it has finished.
 """
 

@@ -1,6 +1,6 @@
 """All that the engine needs from Ray, behind one narrow interface.
 
-Only a client's sender thread, or a reader in its place, calls `Cluster`. Any thread may wait on a `Reply`,
+Only a client's sender thread, or a reader that sends inline, calls `Cluster`. Any thread may wait on a `Reply`,
 since waiting changes nothing.
 """
 
@@ -77,18 +77,18 @@ class Reply:
         return self.ref
 
     def release(self) -> None:
-        """Lets go of a result that has been taken."""
+        """Drops the reference, so that Ray can free the result."""
         self.ref = None
 
 
 class Cluster:
     """The actors of one context."""
 
-    sends_at_once = True  # `run` holds no batch back
+    sends_at_once = True  # `run` never delays a batch
 
     def __init__(self, session: object, address: str | None = None) -> None:
         self._session = session
-        self.address = address or f"eagre-{os.urandom(16).hex()}"  # the namespace in which guests find the scheduler
+        self.address = address or f"eagre-{os.urandom(16).hex()}"  # the Ray namespace of the scheduler's name
         self._closed: str | None = None
         self._waits: list[None] = []  # one item per thread that is inside Ray
         self._devices: dict[str, Any] = {}
@@ -105,6 +105,7 @@ class Cluster:
             raise FailedPreconditionError(self._closed)
 
     def guarded(self, wait: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calls into Ray from any thread, in a way that `close` waits for."""
         try:
             self._waits.append(None)
             self.check()
@@ -114,7 +115,7 @@ class Cluster:
 
     def start_scheduler(self, state: SchedulerState) -> Any:
         if self._scheduler is not None:
-            ray.kill(self._scheduler)  # an unreachable one may yet be running
+            ray.kill(self._scheduler)  # one that is unreachable may still be running
         actor = SchedulerActor.options(
             name=SCHEDULER_NAME, namespace=self.address, scheduling_strategy=_on_node(self._here)
         )
@@ -123,7 +124,7 @@ class Cluster:
             try:
                 self._scheduler = actor.remote(state)
                 return self._scheduler
-            except ValueError:  # its predecessor has the name a moment longer
+            except ValueError:  # the dead scheduler keeps the name for a moment
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
@@ -138,7 +139,7 @@ class Cluster:
     def start_device(self, options: DeviceOptions) -> Any:
         info, name = options.info, str(options.info.name)
         if name in self._devices:
-            ray.kill(self._devices[name])  # an unreachable one may yet be running
+            ray.kill(self._devices[name])  # one that is unreachable may still be running
         strategy, cards = _on_node(info.node.id), []
         if info.is_real_gpu:
             self._reservations[name] = reserve(info, strategy)
@@ -189,7 +190,7 @@ class Cluster:
         threading.Thread(target=work, name="eagre-checkpoint", daemon=True).start()
 
     def close(self, reason: str) -> None:
-        """Stops the actors, and returns once no other thread is inside Ray on their account."""
+        """Stops the actors, and returns once no other thread is waiting for them inside Ray."""
         running = self._closed is None and private_ray.session() is self._session
         self._closed = self._closed or reason
         if running:

@@ -30,7 +30,7 @@ from eagre.devices.server.service import CONTROL_METHODS
 _REPORT_SECONDS = 5
 _RESERVE_SECONDS = 60
 _SWEEP_SECONDS = 0.5
-GUESTS = "guests"  # the concurrency group in which they make their calls
+GUESTS = "guests"  # the concurrency group of calls from guests: see `guest_registry.py`
 
 
 class RayNetwork:
@@ -43,7 +43,7 @@ class RayNetwork:
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, OpError) and error.cause._failure is not None:
                 return error.cause._failure
-            if isinstance(error.cause, TimeoutError):  # it must not pass for this wait's own
+            if isinstance(error.cause, TimeoutError):  # or it would look as if this wait had timed out
                 raise RuntimeError(f"its task raised {error.cause!r}") from None
             raise error.cause from None
         except ray.exceptions.GetTimeoutError:
@@ -75,7 +75,7 @@ class RayNetwork:
 
 class Device(HostingService):
     def __init__(self, version: str, pickled: bytes, scheduler: Any, cards: list[Any]) -> None:
-        """The options are pickled, as another version might fail to open them before it could say why."""
+        """The options are pickled, so that the version is checked first: another one might fail to unpickle them."""
         if version != __version__:
             raise RuntimeError(f"this node has eagre {__version__}, but the program runs {version}")
         options: DeviceOptions = pickle.loads(pickled)
@@ -100,7 +100,7 @@ class Device(HostingService):
 
 
 def _open_progress(options: DeviceOptions) -> Progress:
-    """It lies beside Ray's logs, where a replacement on the same node finds it."""
+    """The progress file is beside Ray's logs, where a replacement on the same node finds it."""
     node: Any = global_worker.node
     name = "-".join(map(str, ("eagre", options.owner, *options.info.name, options.info.node.id[:12])))
     return Progress.at(os.path.join(node.get_session_dir_path(), name))

@@ -1,4 +1,4 @@
-"""Another process's actors, as a guest uses them. It starts none, and stops none."""
+"""The actors of another process's context, for a guest (a user's Ray task or actor), which starts and stops none."""
 
 import time
 from collections import defaultdict
@@ -31,11 +31,11 @@ class GuestCluster(Cluster):
         self._client = client
         self._held: dict[str, HeldCalls] = defaultdict(lambda: HeldCalls(self, lambda: self.post(self._release)))
         self._cancel_below = 0
-        self._token: Any = None  # an object of this process, whose loss tells the devices of its death
+        self._token: Any = None  # an object that this process owns; devices see it vanish if the process dies
         super().__init__(session, address)
 
     def start_scheduler(self, state: SchedulerState) -> Any:
-        """Finds the owner's, and waits for another if one has died."""
+        """Finds the owner's scheduler. After a death, it waits for the owner to start the next."""
         deadline, last = time.monotonic() + _REBUILD_SECONDS, self._scheduler
         while True:
             late = time.monotonic() > deadline
@@ -55,7 +55,7 @@ class GuestCluster(Cluster):
         return super().tell(event)
 
     def enter(self, device: str, handle: Any, loss: Failure | None) -> None:
-        """Begins to use a device's process. `loss` stands for what this client had in earlier ones."""
+        """Begins to use a device's process. `loss` is the failure of this client's values in earlier processes."""
         self._devices[device] = handle
         self._token = self._token or ray.put(None)
         self.call(device, "admit", self._client, [self._token], loss)

@@ -1,6 +1,6 @@
 """What the scheduler knows of guests: users' tasks and actors that run ops on a context's devices.
 
-Only the owner starts actors, and nobody can call it. So it asks now and then what the guests need.
+Only the owner, the program that made the context, starts actors. Nobody can call it, so it polls for what guests need.
 """
 
 from collections.abc import Container, MutableMapping
@@ -18,13 +18,13 @@ class GuestArrived(NamedTuple):
 
 
 class GuestLeft(NamedTuple):
-    """Told by the guest, and by each device that has freed its values."""
+    """Sent by the guest, and by each device that has freed its values."""
 
     client: str
 
 
 class TaskEnded(NamedTuple):
-    """The guest stays for its worker's next task, which must not get the failures of ops with lower ids."""
+    """A task has ended, but its worker keeps the client. The next task must not get the failures of lower ids."""
 
     client: str
     below: int
@@ -79,7 +79,7 @@ class GuestBook:
         self.take_over(client)
 
     def take_over(self, client: str) -> None:
-        """Moves the failures of a client's ended tasks from its ledger to the owner's orders."""
+        """Moves the failures of a client's ended tasks from its unread ones to those that the owner reports."""
         if client not in self._ended_below or (ledger := self._ledgers.get(client)) is None:
             return
         ids = [id for id in ledger.unread_ids() if id < self._ended_below[client]]

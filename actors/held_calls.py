@@ -1,4 +1,4 @@
-"""Holds a guest's calls to a device back until their imports are ready.
+"""Delays a guest's calls to a device until the objects that they import are ready.
 
 All guests of a device share one of its threads. If one waited there, it could be waiting for a call behind it.
 """
@@ -17,7 +17,7 @@ _PAUSE_SECONDS = 0.0005  # between an import's arrival and the sending of the ca
 
 
 class HeldReply(Reply):
-    """The reply to a call that may not have been sent. Until it is, the reply stands in for its own reference."""
+    """The reply to a call that may not have been sent. Until then, its `ref` is the reply itself."""
 
     def __init__(self, cluster: Cluster, queue: "HeldCalls") -> None:
         super().__init__(cluster, self)
@@ -40,11 +40,11 @@ class HeldReply(Reply):
         return self.ref
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A call that names it is sent only after it has been."""
+        """Pickles as the real reference: a call that mentions this reply is always sent after this one."""
         return _same, (self.ref,)
 
     def _is_sent(self, timeout: float) -> bool:
-        """It waits inside Ray, which lends the task's CPU meanwhile, maybe to the task that it waits for."""
+        """It waits inside Ray, which then frees this task's CPU: the task that it waits for may need that."""
         end = time.monotonic() + timeout
         while self.ref is self and (remaining := end - time.monotonic()) > 0:
             self._cluster.check()
@@ -72,7 +72,7 @@ class _Held(NamedTuple):
 
 
 class HeldCalls:
-    """The calls to one device, in order. Only the sender thread uses it; `wake` has it call `release`."""
+    """The calls to one device, in order. Only the sender thread uses it; `wake` makes that thread call `release`."""
 
     def __init__(self, cluster: Cluster, wake: Callable[[], None]) -> None:
         self._cluster, self._wake = cluster, wake

@@ -1,4 +1,4 @@
-"""A device has one thread for its owner and one for all guests. They take turns, as they share its memory."""
+"""A device has one thread for its owner and one for all guests. They share its memory, and so a lock."""
 
 import threading
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Yielding:
-    """The network for a thread whose turn it is. It stands aside while it waits, maybe for the other's result."""
+    """The network for the thread that holds the lock. It unlocks while it waits, maybe for the other's result."""
 
     def __init__(self, network: Network, turn: threading.Lock) -> None:
         self._network, self._turn = network, turn

@@ -37,10 +37,10 @@ class DeviceOptions(NamedTuple):
     info: DeviceInfo
     owner: str  # the client that starts it
     memory_limit: int | None
-    loss: Failure | None  # what became of the values of an earlier epoch
+    loss: Failure | None  # why the values of its earlier processes are lost, if they are
 
 
-NO_START = "it could not start"  # begins the cause of a death that a replacement would only repeat
+NO_START = "it could not start"  # the prefix of a cause of death that a restart would not cure
 
 
 class Layout(NamedTuple):
@@ -87,7 +87,7 @@ def devices_of(table: list[dict[str, Any]], here: str, session: object, layout: 
 def new_home(
     lost: DeviceInfo, nbytes: int, nodes: Iterable[ClusterNode], used: Sequence[tuple[DeviceInfo, int]]
 ) -> DeviceInfo | None:
-    """A device on the node with the most room for it, given the devices in use and the bytes that they hold."""
+    """A lost device, moved to the node with the most room, given the devices in use and the bytes that they hold."""
     homes = []
     for node in sorted(nodes):
         here = [(info, held) for info, held in used if info.node == node]

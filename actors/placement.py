@@ -18,7 +18,7 @@ class Question(NamedTuple):
     soft: bool
     pinned: DeviceName | None = None  # by `device=` or a copy
     scope: DeviceName | None = None
-    inputs_on: DeviceName | None = None  # where most bytes are, of the inputs placed on purpose
+    inputs_on: DeviceName | None = None  # where most bytes are, of the inputs placed by a scope or `device=`
     host_data: bool = False
     results: frozenset[str] = frozenset()  # the outputs' dtypes
     custom: frozenset[str] | None = None  # for a custom op, the types of device on which it has a kernel

@@ -26,13 +26,13 @@ class DeviceDied(NamedTuple):
 
     device: str
     epoch: int
-    fruitless: bool = False  # it was a replacement, and no progress came of it
+    fruitless: bool = False  # it was itself a replacement, and got no further than the process before it
 
 
 class Verdict(NamedTuple):
-    epoch: int  # under which to replace the device
+    epoch: int  # the number of the device's next process
     hopeless: bool = False  # rebuilding its tensors has failed too often
-    stopped: tuple[Failure, ...] = ()  # the reports of its ops that were called off
+    stopped: tuple[Failure, ...] = ()  # its ops that were stopped because another component failed
 
 
 class PlacementAsked(NamedTuple):
@@ -42,7 +42,7 @@ class PlacementAsked(NamedTuple):
 
 
 class OpsFailed(NamedTuple):
-    """Of one client. Answered with the ids of all its unread failures, which a device must keep."""
+    """The failures belong to one client. Answered with the ids of all its unread failures, which a device must keep."""
 
     failures: tuple[Failure, ...]
 
@@ -88,7 +88,7 @@ Event: TypeAlias = (
     | CancelAsked
     | guests.GuestEvent
 )
-QUESTIONS = PlacementAsked, UnreadAsked, NewsAsked, CancelAsked, *guests.QUESTIONS  # a new scheduler need not hear them
+QUESTIONS = PlacementAsked, UnreadAsked, NewsAsked, CancelAsked, *guests.QUESTIONS  # not replayed to a new scheduler
 MAX_FRUITLESS = 8
 _CALLS_REMEMBERED = 256
 _STOPS_REMEMBERED = 4096  # for each device
@@ -105,7 +105,7 @@ class CancelWork(NamedTuple):
 
 
 class CallOff(NamedTuple):
-    """Ends what a device has left of a call on a parallel device, with the failure that one component had."""
+    """Stops a device's part of a traced call on a parallel device, after another component has failed."""
 
     handle: Any
     failure: Failure
@@ -118,7 +118,7 @@ class SchedulerState:
     def __init__(self) -> None:
         self._registry = Registry()
         self._running: dict[str, DeviceStarted] = {}
-        self._deaths: dict[str, tuple[int, int]] = {}  # each device's last epoch to die, and how many were fruitless
+        self._deaths: dict[str, tuple[int, int]] = {}  # the last epoch to die, and the failed restarts in a row
         self._ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
         self._details: tuple[Any, ...] = ()
         self._guests = guests.GuestBook(self._ledgers, self._running)
@@ -133,7 +133,7 @@ class SchedulerState:
                 self._running[device] = event
             case DeviceDied(device, epoch, fruitless):
                 last, count = self._deaths.get(device, (-1, 0))
-                if epoch > last:  # else old news
+                if epoch > last:  # else this death is known already
                     last, count = self._deaths[device] = epoch, count + 1 if fruitless else 0
                     self._running.pop(device, None)
                 return [Answer(Verdict(last + 1, count >= MAX_FRUITLESS, tuple(self._stopped[device].values())))]
@@ -180,7 +180,7 @@ class SchedulerState:
             del stopped[next(iter(stopped))]
 
     def _call_off(self, failures: tuple[Failure, ...]) -> list[Command]:
-        """Once for each call, though all its components may fail. Devices that have no part in it ignore this."""
+        """Stops each call once, however many components fail. Devices that have no part in it ignore this."""
         commands: list[Command] = []
         for failure in failures:
             if (

@@ -23,7 +23,7 @@ def role() -> Literal["program", "task", "actor"]:
 
 
 def task_id() -> object | None:
-    """Of the task that runs on this thread; `None` on the threads that a task has started."""
+    """The id of the task that runs on this thread; `None` on the threads that a task has started."""
     return _worker().current_task_id if threading.current_thread() is threading.main_thread() else None
 
 
@@ -38,7 +38,7 @@ def is_serializing() -> bool:
 
 
 def is_serializing_a_result() -> bool:
-    """Whether that is for a task's result, and not for an argument or `ray.put`. Only the stack tells."""
+    """Whether Ray is pickling a task's result, and not an argument or for `ray.put`. Only the stack shows it."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and not (frame.f_code.co_name == "serialize" and _is_serializer(frame)):
         frame = frame.f_back

@@ -92,7 +92,7 @@ def _arrange(spots: list[_Spot]) -> None:
 
 
 def _spread(row: list[_Spot]) -> None:
-    """Parts the spots that overlap, moving them as little as possible: crowds move as one, about their mean."""
+    """Separates the spots that overlap, moving them as little as possible: each cluster keeps its mean."""
     row.sort(key=lambda spot: spot.x)
     offsets, crowds = [0.0], []
     for left, right in pairwise(row):
@@ -128,7 +128,7 @@ def _box(box: Box, spot: _Spot, colour: str) -> html.Markup:
 
 
 def _edge(route: list[_Spot]) -> html.Markup:
-    """It ends in a head of its own: a shared marker needs an id, which the drawings on a page would share too."""
+    """It draws its own head: a shared marker needs an id, which the drawings on a page would share too."""
     *passed, target = route
     arrivals = sorted(target.above, key=lambda spot: spot.x)
     share = (arrivals.index(passed[-1]) + 1) / (len(arrivals) + 1) - 0.5

@@ -15,17 +15,17 @@ class Op:
     rule: Callable[..., Spec | list[Spec]]
     # Python scalars become tensors, travel inside the instruction, or do so only beside a tensor.
     scalars: Literal["convert", "immediate", "weak"] = "convert"
-    data: int | None = None  # if not all, how many leading operands select the kernel and attract the op
-    count: Callable[[dict[str, Any]], int] | None = None  # of outputs, given the attributes, if it returns a list
+    data: int | None = None  # if not all, how many leading operands decide its kernel and its device
+    count: Callable[[dict[str, Any]], int] | None = None  # the number of outputs, if it returns a list
     needs_precision: bool = False  # its rule and kernel take the context's default precision
     any_rank: bool = False  # its rule also takes inputs of unknown dtype or rank
-    copies: bool = False  # moving its input is its purpose, so no copy policy objects
-    prejudged: bool = False  # it calls ops to whose inputs the copy policy has been applied already
+    copies: bool = False  # moving its input is its purpose, so the copy policy does not apply
+    prejudged: bool = False  # the copy policy has already been applied to its inputs
     host_result: bool = False  # its result is a shape, which stays in host memory
     host_data: bool = False  # its value comes from the caller
     effect: bool = False  # it matters even if its result is unused, so a trace never prunes or merges it
     impure: bool = False  # running it twice is not the same as running it once, so it is never replayed
-    # Runs it eagerly in place of a kernel: (*operands, **attributes) -> its outputs.
+    # Runs it on the client, by issuing other ops, in place of a kernel: (*operands, **attributes) -> its outputs.
     drive: Callable[..., Any] | None = None
     exchanges: bool = False  # its `drive` only moves data between devices, and never waits
     universal: bool = False  # its kernel is part of the engine, and on every type of device

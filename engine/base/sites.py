@@ -21,13 +21,13 @@ _MAX_USER_CODE = 4096
 # Code that is known to be neither eagre's nor a library's, by id. Dispatch looks here before it walks the stack.
 user_code: dict[int, CodeType] = {}
 
-shown_name: Callable[[str], str] = str  # of a file; in a notebook, cells go by their numbers
+shown_name: Callable[[str], str] = str  # gives a file's name for messages; in a notebook, cells go by their numbers
 
 replayed_site: ContextVar[Site | None] = ContextVar("eagre_site", default=None)
 
 
 class _ThroughLibrary:
-    """Stands in for a user's frame that called a library. As part of a plan's key, it tells both lines apart."""
+    """Stands in for a user's frame that called a library. Its `f_lasti` identifies both lines in a plan's key."""
 
     __slots__ = ("f_code", "f_lasti", "library", "user")
 
@@ -61,7 +61,7 @@ def issuing_frame(frame: FrameType) -> Any:
             user_code[id(code)] = code
             return frame
         user = user.f_back
-    return frame  # the whole program is installed
+    return frame  # every frame is in an installed package
 
 
 @cache

@@ -20,7 +20,7 @@ class DeviceManager:
         self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
         self.recording = False  # a profile is open
         self._ever_listed: dict[str, DeviceInfo] = {}
-        self._moved: dict[str, DeviceInfo] = {}  # from lost nodes
+        self._moved: dict[str, DeviceInfo] = {}  # devices that were moved off lost nodes
 
     def refresh(self) -> bool:
         """Looks for nodes that have joined or left, and says whether the devices have changed."""
@@ -51,7 +51,7 @@ class DeviceManager:
         self._scheduler.tell(events.DeviceStarted(queue.device, queue.epoch, handle))
 
     def relocate(self, queue: DeviceQueue) -> bool:
-        """Finds a device whose node is gone another that has room for its values, and says whether there is one."""
+        """Moves a device whose node is gone to a node with room for its values. Returns whether there was one."""
         held = self._bytes_held()
         used = [(self.devices[name], nbytes) for name, nbytes in held.items() if name in self.devices]
         nodes = {info.node for info in self.devices.values()}
@@ -62,7 +62,7 @@ class DeviceManager:
         return queue.device in self.devices
 
     def _bytes_held(self) -> Counter[str]:
-        """By the specs of the live values, for each device that runs."""
+        """The bytes on each running device, estimated from the specs of the live values."""
         queues = self._sender.queues
         held = Counter({queue.device: 0 for queue in queues if queue.started})
         records = (lease.record for lease in list(self._sender.live.values()))

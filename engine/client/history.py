@@ -1,4 +1,4 @@
-"""The provenance log: the batches that were sent, kept as they were sent, within a budget."""
+"""The provenance log: the batches that were sent, within a budget. A *cut* ends the part that can be replayed."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from eagre.engine.client.queues import DeviceQueue, Shipment
 BUDGET_BYTES = 24 * 1024 * 1024  # about a million small ops
 _SEGMENT_OVERHEAD = 300
 _SHIPMENT_OVERHEAD = 2000  # Ray's own records of an object
-_UNKNOWN_BYTES = 4 << 20  # stands for the size of an import until Ray can tell
+_UNKNOWN_BYTES = 4 << 20  # the assumed size of an import, until Ray knows it
 
 
 class Segment(NamedTuple):
@@ -23,7 +23,7 @@ class Segment(NamedTuple):
     below: int  # every id in it is lower
     payload: bytes
     imports: dict[int, Shipment]  # by the id that each receives
-    export: Shipment | None  # what its request gave
+    export: Shipment | None  # the value that its request exported
 
     @property
     def weight(self) -> int:
@@ -31,7 +31,7 @@ class Segment(NamedTuple):
 
 
 class History:
-    """Bytes cost the garbage collector nothing and pin no device buffer. Only the sender thread changes this."""
+    """Batches stay encoded, so the garbage collector never visits them. Only the sender thread changes this."""
 
     def __init__(self, budget: int = BUDGET_BYTES) -> None:
         self.budget = budget
@@ -43,7 +43,7 @@ class History:
         self._older: deque[Segment] = deque()  # without their imports, so they can only be read
         self._older_weight = 0
         self._dropped_below = 0  # records with lower ids may be gone
-        self._opened: dict[int, Record] = {}  # the segment last searched: a walk stays near it
+        self._opened: dict[int, Record] = {}  # the segment last searched, as the next search is often near it
 
     def __iter__(self) -> Iterator[Segment]:
         """In the order of sending."""
@@ -62,7 +62,7 @@ class History:
                 self._unmeasured.append(shipment)
 
     def measure(self, sizes: Callable[[Sequence[Any]], Sequence[int]]) -> None:
-        """Learns the sizes of the imports whose specs did not tell. `sizes` gives 0 for an object that it cannot."""
+        """Learns the sizes of the imports whose specs lack them. `sizes` gives 0 for a size that it does not know."""
         if unmeasured := self._unmeasured:
             for shipment, size in zip(unmeasured, sizes([shipment.ref for shipment in unmeasured]), strict=True):
                 shipment.nbytes = size
@@ -74,7 +74,7 @@ class History:
         return [segment for segment in self.recent if segment.queue is queue and segment.number > queue.lost_batches]
 
     def cut(self, count: int, checkpoint: dict[DeviceQueue, Snapshot]) -> None:
-        """Lets go of what the first `count` recent segments would need to run again."""
+        """Releases what the first `count` recent segments would need to run again."""
         older = [segment._replace(imports={}, export=None) for segment in self.recent[:count]]
         self._older += older
         self._older_weight += sum(segment.weight for segment in older)

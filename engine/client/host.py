@@ -1,4 +1,4 @@
-"""The owner's part: it starts the devices that guests want, and reports the failures that they left unread."""
+"""Serves guests: users' Ray tasks and actors that were passed a tensor, and run ops on this context's devices."""
 
 import time
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.02
 
 
 class Host:
-    """It does nothing until a tensor has been passed."""
+    """Starts the devices that guests want, and reports their unread failures. Idle until a tensor is passed."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Host:
         self.is_shared = False
 
     def survey(self) -> None:
-        """On the sender thread, which it never holds up."""
+        """Runs on the sender thread, and never waits."""
         if self._asked is not None and not self._asked.done():
             return
         self._take_orders()

@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
     @property
     def is_stale(self) -> bool:
-        """Whether the process that it went to has been given up."""
+        """Whether the process that it went to has died."""
         return self.in_flight is not self.queue.in_flight
 
     def note_answer(self) -> None:
@@ -41,11 +41,11 @@ class Call(NamedTuple):
 
 
 class InFlight:
-    """Only the sender thread changes it, except that a reader may advance `finished`."""
+    """The unfinished batches of one process of a device. Only the sender thread changes it, apart from `finished`."""
 
     def __init__(self, epoch: int) -> None:
-        self.epoch = epoch
-        self.finished = 0  # batches run in order, so one mark tells all
+        self.epoch = epoch  # how many processes the device had before this one
+        self.finished = 0  # batches run in order, so the number of the last one is enough
         self.calls: deque[tuple[Call, int, int, object]] = deque()
         self._entries = self._bytes = 0
 
@@ -59,7 +59,7 @@ class InFlight:
     def retire(self, *, ask: bool) -> Call | None:
         """Forgets finished batches, whose replies may hold memory. With `ask`, it asks Ray which they are.
 
-        Returns the last of them whose outcome nobody knows.
+        Returns the last of them whose reply nobody has looked at.
         """
         unseen = None
         while self.calls:
@@ -109,9 +109,9 @@ def sources_of(imports: dict[int, Shipment]) -> dict[int, Source]:
 
 
 class Cancellation(NamedTuple):
-    """Which ops it reached depends on timing, so the device is asked, and a replay cancels the same."""
+    """One `eg.cancel()`. Which ops it reached depends on timing, so `call` asks the device, for a later replay."""
 
-    first: int  # of the batches that were unfinished
+    first: int  # the number of the first unfinished batch
     below: int
     call: Call
 
@@ -123,24 +123,24 @@ class DeviceQueue:
         self.index = index
         self.device = device
         self.is_grouped = False  # it is a group, or a member of one
-        self._behind: list[Group] = []  # its groups that have been given entries since it last looked
+        self._behind: list[Group] = []  # its groups with entries that it has not yet taken
         self.kernels: dict[str, bytes] = {}  # of the custom ops placed here; any thread may add one
         self.kernel_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by op
         self.defined: set[str] = set()  # the kernels and variants that this epoch has been sent
         self.forgotten: list[str] = []  # kernels whose ops are gone
         self.entries: list[Any] = []  # the next batch
         self.bundled = 0  # the number of entries inside its bundles
-        self.imports: dict[int, Shipment] = {}  # what rides with it, by output id
+        self.imports: dict[int, Shipment] = {}  # the transfers that go with it, by output id
         self.sent = 0
         self.in_flight = InFlight(0)
         self.started = False
         self.cancellations: list[Cancellation] = []  # since the checkpoint
-        self.stopped: dict[int, Failure] = {}  # its ops that were called off, as far as a death has told
+        self.stopped: dict[int, Failure] = {}  # ops stopped by another component's failure, for a replay
         self.finished_before = 0  # the last batch that an earlier epoch was seen to finish
-        self.untraced = 0  # the last batch that went to a node that is gone
-        self.losses: dict[int, Failure] = {}  # how each epoch ended that was not rebuilt
+        self.untraced = 0  # the last batch whose progress file was lost with its node
+        self.losses: dict[int, Failure] = {}  # by epoch, the deaths after which it was not rebuilt
         self.loss: Failure | None = None  # the last of them
-        self.lost_batches = 0  # up to this one they belonged to those epochs
+        self.lost_batches = 0  # the last batch that was sent before that
 
     @property
     def epoch(self) -> int:
@@ -161,7 +161,7 @@ class DeviceQueue:
         return self.started or self.has_ops()
 
     def is_up_to_date(self) -> bool:
-        """Whether its device runs, and is owed nothing but frees."""
+        """Whether its device runs, and only plain entries are waiting for it."""
         return self.started and not (self._behind or self.imports) and self.has_its_kernels()
 
     def has_its_kernels(self) -> bool:
@@ -176,7 +176,7 @@ class DeviceQueue:
         self.entries.append(entry)
 
     def receive(self, record: Record, shipment: Shipment) -> None:
-        """Adds an op whose value is shipped."""
+        """Adds an op whose value arrives by a transfer."""
         self.imports[record[OUTPUT]] = shipment
         self.append(record)
 
@@ -203,13 +203,13 @@ class DeviceQueue:
         return self.in_flight.add(Call(self, self.in_flight, self.sent, reply, awaited), count, nbytes, sources)
 
     def succeed(self, epoch: int, *, moved: bool) -> None:
-        """Goes over to a process that will be given all that the last one had."""
+        """Switches to a new process, in which the values will be rebuilt."""
         self.finished_before = max(self.finished_before, self.in_flight.finished)
         self.untraced = self.sent if moved else self.untraced
         self.in_flight = InFlight(epoch)
 
     def lose(self, epoch: int, loss: Failure) -> None:
-        """Goes over to a process that starts empty."""
+        """Switches to a new process, which starts empty."""
         self.loss = self.losses[self.epoch] = loss
         self.in_flight = InFlight(epoch)
         self.start_afresh()

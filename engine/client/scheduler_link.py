@@ -1,4 +1,4 @@
-"""A client's line to the scheduler, which it rebuilds if that dies."""
+"""A client's connection to the scheduler, which it rebuilds if that dies."""
 
 import logging
 from contextlib import suppress
@@ -52,5 +52,5 @@ class SchedulerLink:
         for reply in [
             cluster.call(queue.device, "attach", scheduler) for queue in self._sender.queues if queue.started
         ]:
-            with suppress(UnavailableError, DeadlineExceededError):  # its replacement, or it, will report later
+            with suppress(UnavailableError, DeadlineExceededError):  # the device or its replacement reports later
                 wait_for(reply, deadline)

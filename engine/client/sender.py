@@ -25,17 +25,17 @@ if TYPE_CHECKING:
     from eagre.actors.cluster import Cluster
 
 BATCH_ENTRIES = 3072  # ops and frees
-_MAX_STRETCH = 2  # of that, when they go to many devices; a longer batch would pass through the object store
+_MAX_STRETCH = 2  # times as many for many devices; a longer batch would pass through the object store
 _ALERT_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
 _IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
-_ALERT_TICKS = 4  # few, as each takes a core from a running kernel for a moment
+_ALERT_TICKS = 4  # short waits before it idles; few, as each wake-up takes a core from a kernel
 _MAX_INLINE_ENTRIES = 256
 
 T = TypeVar("T")
 
 
 class Lease(weakref.ref[Any]):
-    """Watches a value, and joins the log when it is dropped. No Python code runs then, so no Ctrl-C is swallowed."""
+    """Joins the log, as a free, when its value is dropped. No Python code runs then, so no Ctrl-C is swallowed."""
 
     __slots__ = ("record",)
 
@@ -43,7 +43,7 @@ class Lease(weakref.ref[Any]):
 
 
 class Caretaker(Protocol):
-    """Looks after the devices, on the sender thread."""
+    """Starts the devices and watches them, on the sender thread."""
 
     recovery: bool
 
@@ -67,9 +67,9 @@ class Sender:
     def __init__(self, client: str, cluster: "Cluster") -> None:
         self.client = client
         self.cluster = cluster
-        # In program order: records, the leases of dropped values, and jobs for this thread.
+        # In program order: records, weak references to dropped values, and jobs for this thread.
         self.log: list[Any] = []
-        self.note_drop = self.log.append  # bound once, or each lease would hold a method of its own
+        self.note_drop = self.log.append  # bound once, or each weak reference would hold a method of its own
         self.live: dict[int, Lease] = {}
         self.ids = itertools.count()
         self.attention = BATCH_ENTRIES  # a caller who finds the log longer than this calls `attend` first
@@ -97,7 +97,7 @@ class Sender:
             self._idle, self.attention = False, BATCH_ENTRIES
             self._bell.put(None)
             return
-        # Waiting gives the sender the interpreter at once, instead of at the next thread switch.
+        # Waiting gives the sender the GIL at once, instead of at the next thread switch.
         while (wait := self.run(self._relieve)) is not None:
             wait()
 
@@ -253,7 +253,7 @@ class Sender:
         before = [queue.sent for queue in self.queues]
         self.flush()
         calls = sum(queue.sent > sent for queue, sent in zip(self.queues, before, strict=False))
-        self.attention = BATCH_ENTRIES * min(max(calls // 2, 1), _MAX_STRETCH)  # each call needs its share of ops
+        self.attention = BATCH_ENTRIES * min(max(calls // 2, 1), _MAX_STRETCH)  # so that each call stays full
         return self._blocker()
 
     def _blocker(self) -> Callable[[], object] | None:
@@ -277,7 +277,7 @@ class Sender:
                 with self._sending:
                     self.cluster.check()
                     self._finish_inline()
-                    # In a loop that reads, the next read takes the ops along; this thread would only double the calls.
+                    # In a loop that reads, the next read sends the ops; this thread would only double the calls.
                     was_read, self._was_read = self._was_read, False
                     quiet_ticks = 0 if rung or was_read or self.log else quiet_ticks + 1
                     if rung or not was_read or self._idle:

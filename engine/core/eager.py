@@ -117,7 +117,7 @@ def route(
     """Commits a value that each member of its queue takes from some device, under some id there.
 
     One job sends all exports and then adds all receives, so no wait can be part of a cycle. `uploaded` is an object
-    reference that spares the exports.
+    reference to the same data, which makes the exports needless.
     """
     sender, members = context._runtime.sender, kind.queue.members
     directions = [direction_between(origin.is_gpu, m.is_gpu) for m, (origin, _) in zip(members, sources, strict=True)]
@@ -144,7 +144,7 @@ def route(
 
     if len(sender.log) > sender.attention:
         sender.attend()
-    sender.log.append(deliver)  # like an op, it waits for company: the receives then share a batch with their users
+    sender.log.append(deliver)  # queued for the next batch, which then also has the ops that use the value
     sender.attention -= _PENDING_ROUTE
     return value
 

@@ -41,7 +41,7 @@ def warn_if_temporary(target: object, caller: FrameType) -> bool:
 
 
 def is_stored_back(caller: FrameType) -> bool:
-    """Whether the caller is at `u[i] += x`, which is common and needs no watching: its next step lifts `u` and `i`."""
+    """Whether the caller is at `u[i] += x`, which stores the slice back. Its next bytecode fetches `u` and `i`."""
     code, at = caller.f_code.co_code, caller.f_lasti + 2
     while code[at] == _CACHE:
         at += 2

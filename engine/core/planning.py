@@ -39,7 +39,7 @@ class NoOperand:
 
 
 class Beside(NamedTuple):
-    """As `device`, places an op where a value of this kind is, no more deliberately than that value."""
+    """As `device`, places an op where a value of this kind is, as explicitly as that value was placed."""
 
     kind: Kind
 
@@ -154,7 +154,7 @@ def _is_shape_arithmetic(op: Op, operands: Sequence[Kind | type], outputs: tuple
 
 
 def _send_kernel(runtime: Runtime, op: Op, queue: DeviceQueue) -> str | None:
-    """Has an op's own kernel sent ahead, to stay on the device for as long as the op lives. Returns its key."""
+    """Queues an op's own kernel for the next batch, to stay on the device for as long as the op lives. Returns its key."""
     if op.kernels is None:
         return None
     if op not in queue.kernel_keys:
@@ -212,7 +212,7 @@ def _pinned(device: Any) -> DeviceName | None:
 def _place(
     runtime: Runtime, question: Question, data: list[Kind], device: Any, scope: Scope, site: Site
 ) -> tuple[DeviceQueue, str, bool]:
-    """The op's device, the reason for it, and whether it was chosen on purpose."""
+    """The op's device, the reason for it, and whether a scope or `device=` chose it."""
     votes: Counter[str] = Counter()
     for kind in data:
         if kind.deliberate:

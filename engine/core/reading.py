@@ -32,7 +32,7 @@ def fetch(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Any]:
 def fetch_as_sent(values: Sequence[Value], deadline: Deadline) -> list[Any]:
     for value in values:
         if type(value.kind.queue) is Group:
-            resolve_specs([value], deadline)  # a failure tells more
+            resolve_specs([value], deadline)  # if its op failed, that error is more useful
             raise _unreadable(value)
     return _ask("fetch", values, deadline)
 

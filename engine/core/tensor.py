@@ -39,7 +39,7 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
             self._is_view = False
         return self._update(op, other)
 
-    forward = update_wrapper(dispatch.dispatcher(op), reflected, assigned=())  # for its signature
+    forward = update_wrapper(dispatch.dispatcher(op), reflected, assigned=())  # only to take its signature
     return forward, reflected, in_place
 
 

@@ -25,7 +25,7 @@ def watch(view: Tensor) -> None:
 
 
 class _Unread(Tensor):
-    """A view from its update to its first use, which makes it a plain tensor again. So no other tensor pays a check."""
+    """A view from its update to its first use, which makes it a plain tensor again. Other tensors need no check."""
 
     __slots__ = ()
 

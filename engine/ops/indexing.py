@@ -29,7 +29,7 @@ def split_key(key: Any, shape: Shape | None) -> tuple[tuple[Any, ...], list[Any]
     """An index as a pattern and operands, so that `x[i]` and `x[i : i + n]` each have one plan for all `i`."""
     pattern: list[Any] = []
     operands: list[Any] = []
-    sizes = iter(shape or ())  # of the axes that the next items index, for as long as that is plain to see
+    sizes = iter(shape or ())  # of the axes that the next items index, until an array or `...` hides them
     for item in key if isinstance(key, tuple) else (key,):
         if type(item) is slice:
             pattern.append(_slice(item, next(sizes, None), operands))
@@ -125,7 +125,7 @@ def _indexed_shape(shape: Shape, pattern: tuple[Any, ...], operands: Sequence[Sp
         else:
             size = next(sizes)
             result.append(None if size is None or item == OPERAND else len(range(*item.indices(size))))
-    if places and places[-1] - places[0] >= len(places):  # apart from each other, they go first
+    if places and places[-1] - places[0] >= len(places):  # as in NumPy, separated array indices go first
         insert_at = 0
     try:
         result[insert_at:insert_at] = broadcast(*arrays)

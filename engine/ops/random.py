@@ -50,7 +50,7 @@ class Generator:
     def __init__(self, seed: SupportsIndex | None = None) -> None:
         self._seed = int.from_bytes(os.urandom(8)) if seed is None else operator.index(seed) % 2**64
         self._counter = itertools.count()
-        self._seeded_in = None if seed is None else current_trace()  # whose every call then starts it anew
+        self._seeded_in = None if seed is None else current_trace()  # each call of that trace restarts it
 
     def _next_key(self) -> tuple[int, int]:
         return self._seed, next(self._counter)

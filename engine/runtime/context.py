@@ -215,7 +215,7 @@ class Context:
                 self._configure(self._started)
 
     def _configure(self, runtime: Runtime) -> None:
-        if self._options.log_device_placement:  # whoever turns it on means to see it
+        if self._options.log_device_placement:  # so that it shows without any logging setup
             placement_logger.setLevel(placement_logger.level or logging.INFO)
             if not placement_logger.hasHandlers():
                 placement_logger.addHandler(logging.StreamHandler())
@@ -225,7 +225,7 @@ class Context:
 current_context: ContextVar[Context | None] = ContextVar("eagre_context", default=None)
 _default: Context | None = None
 _default_lock = threading.Lock()
-_visited: Callable[[], Context | None] | None = None  # in a Ray worker, the context of the last tensor passed in
+_visited: Callable[[], Context | None] | None = None  # in a Ray worker, that of the last tensor passed in
 
 
 def context() -> Context:

@@ -76,7 +76,7 @@ def _answer(runtime: Runtime, call: Call, request: Request, deadline: Deadline) 
 def _wait(runtime: Runtime, call: Call, request: Request, deadline: Deadline) -> Any:
     queue, overtaking, progress = call.queue, None, None
     try:
-        while not call.is_stale:  # of an object on a lost node, Ray gives up only after half a minute
+        while not call.is_stale:  # Ray takes half a minute to give up on an object on a lost node
             with suppress(TimeoutError):
                 answer = call.reply.get(deadline.remaining())
                 call.note_answer()

@@ -90,7 +90,7 @@ class Runtime:
         return changed
 
     def _forget_plans(self) -> None:
-        # New tables, not cleared ones: a plan that another thread is making belongs to the old.
+        # Replace the tables rather than clear them, so that a plan that another thread is making goes into an old one.
         self._placements = {}
         self.plans_by_op = WeakKeyDictionary()
         self.generation += 1

@@ -52,7 +52,7 @@ def kind_of(runtime: Runtime, *traits: Any) -> Kind:
 
 
 class Value:
-    """Dispatch fills the slots itself, since a constructor call would be a tenth of an op's cost."""
+    """Made by `new_value`, since a call of `__init__` would be a tenth of an op's cost."""
 
     __slots__ = (
         "__weakref__",

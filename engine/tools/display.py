@@ -28,7 +28,7 @@ _COMPONENTS = 8  # shown of a parallel tensor
 _ITEMS_OF_A_COMPONENT = 100  # of a larger one, only the edges are shown
 _TONES: dict[str, html.Tone] = {"ready": "good", "pending": "busy", "failed": "bad"}
 
-_gave_up: dict[str, float] = {}  # when a display last waited in vain, by device
+_gave_up: dict[str, float] = {}  # when a display last timed out, by device
 
 
 class Snapshot(NamedTuple):
@@ -86,7 +86,7 @@ def _contents(tensor: Tensor) -> tuple[str, str]:
     # Or a list of a hundred pending tensors would take a hundred waits to print.
     hurried = time.monotonic() - _gave_up.get(device, -np.inf) < _PATIENCE_SECONDS
     try:
-        with entered(None, False, None):  # no trace, gradient or device scope has a say in this
+        with entered(None, False, None):  # no trace, gradient or device scope applies to this
             show = _components if type(value.kind.queue) is Group else _items
             return "ready", show(Tensor._around(value), Deadline(_GLANCE_SECONDS if hurried else _PATIENCE_SECONDS))
     except DeadlineExceededError:

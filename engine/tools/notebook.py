@@ -1,4 +1,4 @@
-"""What eagre does inside IPython: short tracebacks, cells by name, and a word after a cell about unread failures.
+"""What eagre does inside IPython: short tracebacks, cells by name, and a note after a cell about unread failures.
 
 IPython is never imported from here: if it is not running, nothing happens.
 """

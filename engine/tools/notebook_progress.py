@@ -26,7 +26,7 @@ class Screen:
         self._id: str | None = None
 
     def watch(self, runtime: Runtime, queue: DeviceQueue) -> "Progress | None":
-        """Other threads' waits hold up no cell."""
+        """Only the cell's own thread shows progress."""
         return Progress(self, runtime, queue) if threading.current_thread() is self._thread else None
 
     def show(self, bundle: dict[str, str]) -> None:

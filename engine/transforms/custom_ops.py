@@ -90,7 +90,7 @@ class CustomOp:
         try:
             specs = [x._spec if x._spec.ranked else Spec(x.dtype, x.shape) for x in tensors]
             self._outputs = len(_inferred(self._infer, specs, attributes, arguments.precision(*tensors)))
-        except (ValueError, IndexError):  # the op meets it again, and fails as ops do
+        except (ValueError, IndexError):  # the op's rule raises it again, which fails the op
             return 1
         return self._outputs
 

@@ -31,7 +31,7 @@ class Variable(Tensor):
     __slots__ = ("_current", "_good", "_home", "_lock", "_owner")
 
     _current: Value | None
-    _good: Value | None  # the same object as `_current` while no failure can be hiding in that
+    _good: Value | None  # the same object as `_current` while that cannot hold a failure
     _home: Kind
 
     def __init__(self, value: TensorLike, dtype: Any = None) -> None:
@@ -132,7 +132,7 @@ def assign_together(variables: Sequence[Variable], values: Sequence[Tensor]) -> 
     """
     if (trace := current_trace()) is not None:
         for variable, value in zip(variables, values, strict=True):
-            # Even with no gradient in sight, as one may later be taken around the function.
+            # Even outside any gradient, as one may later be taken around the function.
             trace.assign(variable, apply(manipulation.STOP_GRADIENT, value, device=Beside(value._value.kind)))
     elif variables:
         with variables[0]._lock, init_scope():

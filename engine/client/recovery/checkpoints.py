@@ -27,15 +27,15 @@ from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.client.sender import Sender
 
 MAX_PINNED_BYTES = 2 << 30
-_STORE_SHARE = 4  # of the object store, for the log; as much again for a checkpoint, and for the next in the making
-_BUSY_SECONDS = 300  # of work, which is about the most that a replay repeats
+_STORE_SHARE = 4  # the log, the checkpoint and the next checkpoint may each fill this part of the object store
+_BUSY_SECONDS = 300  # of work between checkpoints, and so about the most that a replay repeats
 _PATIENCE_SECONDS = 10  # one slow device holds up a caller with a full log no longer than this
 _MAX_DEATHS = 8  # if saving the values is what kills a device, they are given up
 _logger = logging.getLogger("eagre")
 
 
 class Part(NamedTuple):
-    """One device's share of a checkpoint in the making."""
+    """One device's part of a checkpoint that is being taken."""
 
     call: Call
     uploads: dict[int, Any]  # the references that the client holds anyway, by key
@@ -43,7 +43,7 @@ class Part(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    segments: int  # of the log, which it makes needless
+    segments: int  # how many of the log's segments it replaces
     parts: list[Part]
     began: float
 
@@ -55,14 +55,14 @@ class Checkpoints:
         self._sender, self._manager, self._keeps_values = sender, manager, keeps_values
         self._attempt: Attempt | None = None
         self._deaths: Counter[DeviceQueue] = Counter()  # during attempts, since the last that succeeded
-        self._resting = False  # after a failed attempt, until the survey has looked for its cause
+        self._resting = False  # after a failed attempt, until the next health check has looked for its cause
         self._uploads: dict[DeviceQueue, frozenset[int]] = {}  # the keys in the checkpoint that are uploads
         self._busy = 0.0
         self._warned = False
         self.pinned_budget = MAX_PINNED_BYTES
 
     def survey(self, elapsed: float) -> None:
-        """The part of the accounts that is too slow to do after every batch."""
+        """Updates the sizes and times that are too slow to measure after every batch."""
         sender, self._resting = self._sender, False
         if self._keeps_values and any(queue.in_flight.calls for queue in sender.queues):
             self._busy += elapsed
@@ -102,7 +102,7 @@ class Checkpoints:
         sender.cluster.in_background(partial(self._secure, self._attempt))
 
     def abandon(self, dead: DeviceQueue) -> None:
-        """The last checkpoint and the log are still whole."""
+        """Drops the attempt after a device's death. The last checkpoint and the log remain valid."""
         self._deaths[dead] += self._attempt is not None or self._resting
         self._attempt = None
 

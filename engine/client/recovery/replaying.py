@@ -30,13 +30,13 @@ def replay(sender: Sender, queue: DeviceQueue) -> None:
         queue.in_flight.add(Call(queue, queue.in_flight, run[-1].number, reply, awaited=export is not None), 0, 0)
         if export is not None:
             export.ref = reply.ref
-    for cancellation in unconfirmed:  # what this replay makes of it holds for any later one
+    for cancellation in unconfirmed:  # later replays must cancel the same ops as this one
         queue.cancellations.remove(cancellation)
         queue.cancellations.append(cancellation._replace(call=sender.send(queue, Request("cancelled"))))
 
 
 def renew_imports(sender: Sender, origin: DeviceQueue, *, for_good: bool) -> None:
-    """Releases the devices that may be waiting for a dead one's exports: to the new ones or, `for_good`, to none."""
+    """Gives the devices that wait for a dead one's exports the new references or, `for_good`, tells them to fail."""
     renewals: dict[DeviceQueue, dict[int, Renewal]] = {}
     for segment in sender.history.recent:
         for id, shipment in segment.imports.items():
@@ -62,7 +62,7 @@ def _runs(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
 
 
 def _cancellations(queue: DeviceQueue) -> tuple[frozenset[int], list[Cancellation]]:
-    """The ops that the device said it had cancelled, and the cancellations of which it never said."""
+    """The ops that the device said it had cancelled, and the cancellations that it never answered."""
     cancelled: set[int] = set()
     unconfirmed = []
     for cancellation in queue.cancellations:

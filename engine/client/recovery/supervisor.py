@@ -1,4 +1,4 @@
-"""Notices deaths, and has each dead device rebuilt or, failing that, its tensors failed."""
+"""Notices dead devices, and rebuilds each. If that is impossible, its tensors fail."""
 
 import logging
 import time
@@ -38,9 +38,9 @@ class Supervisor:
         self._sender, self._scheduler, self._manager, self._on_change = sender, scheduler, manager, on_change
         self.recovery = recovery
         self.checkpoints = Checkpoints(sender, manager, keeps_values=recovery)
-        self._setbacks: dict[InFlight, Reply] = {}  # what each replacement says of its predecessor
+        self._setbacks: dict[InFlight, Reply] = {}  # whether the process before each new one fell short
         self._surveyed = time.monotonic()
-        self.chores: list[Callable[[], None]] = []  # done at each survey
+        self.chores: list[Callable[[], None]] = []  # run at each health check
 
     def start(self, queue: DeviceQueue) -> None:
         self._manager.start(queue)
@@ -64,7 +64,7 @@ class Supervisor:
         if cluster.scheduler_is_dead():
             self._scheduler.rebuild()
         for queue in self._sender.queues:
-            if queue.started and cluster.device_is_dead(queue.device):  # a call to it brings the cause
+            if queue.started and cluster.device_is_dead(queue.device):  # a call to it fails with the cause
                 self._look_at(Call(queue, queue.in_flight, 0, cluster.call(queue.device, "health")))
         for chore in self.chores:
             chore()
@@ -100,12 +100,12 @@ class Supervisor:
         return queue.losses.get(call.in_flight.epoch)
 
     def _has_lost_its_node(self, queue: DeviceQueue) -> bool:
-        """Ray may not know yet. Then the replacement waits on that node until it does, and dies in turn."""
+        """Ray may not know yet. Then the replacement waits for that node until Ray does know, and dies too."""
         self._manager.refresh()
         return queue.device not in self._manager.devices
 
     def _was_fruitless(self, queue: DeviceQueue) -> bool:
-        """Whether a replacement never came up, or found that the one before it had not caught up."""
+        """Whether a replacement never started, or found that the process before it had not finished its replay."""
         reply = self._setbacks.pop(queue.in_flight, None)
         try:
             return reply is not None and reply.get()

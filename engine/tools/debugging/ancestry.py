@@ -1,4 +1,4 @@
-"""Reads the log backwards, from a value to the ops behind it. The sender thread only hands over a list."""
+"""Reads the log backwards, from a value to the ops behind it. The work is done on the caller's thread."""
 
 import itertools
 from bisect import bisect_right
@@ -98,7 +98,7 @@ class Finder:
         self._open = lru_cache(_RACING_SEGMENTS)(records_by_output)
 
     def record(self, queue: DeviceQueue, id: int) -> Record | None:
-        """Of the op that made a value on a device; `None` if it is neither live nor in the log."""
+        """The record of the op that made a value on a device; `None` if it is neither live nor in the log."""
         if (lease := self._live.get(id)) is not None:
             return lease.record
         segments = self._segments.get(queue, [])

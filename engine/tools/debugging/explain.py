@@ -1,4 +1,4 @@
-"""The account of how a tensor was made."""
+"""Explains how a tensor was made."""
 
 from collections.abc import Iterator, Sequence
 

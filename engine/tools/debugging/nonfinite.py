@@ -57,8 +57,8 @@ def first_nonfinite(t: Tensor, *, nan_only: bool = False) -> Nonfinite | None:
     """The provenance record of the first op behind a tensor that made a NaN or infinity; `None` if there is none.
 
     It waits for the tensor, and replays the ops behind it without changing any value. If the NaN is older than
-    the log, the record's `dropped` is true. So it is if nothing was found in what remains, and then the record is
-    false. `nan_only` lets infinities pass.
+    the log, the record's `dropped` is true. It is also true if nothing was found in what remains, and then the record
+    itself is false. `nan_only` lets infinities pass.
     """
     if not isinstance(t, Tensor):
         raise TypeError(f"first_nonfinite takes a tensor, not {type(t).__name__}")
@@ -101,7 +101,7 @@ def _search(value: Value, finder: Finder, nan_only: bool) -> Finding | None:
     walk = Walk(sender, value.kind.queue, value.id)
     parts = list(_slice(value, walk, segments))[::-1]
     queues = list({part.queue for part in parts})
-    for answer in request_all(runtime, [(queue, Request("describe")) for queue in queues]):  # a dead one comes back
+    for answer in request_all(runtime, [(queue, Request("describe")) for queue in queues]):  # this rebuilds a dead one
         raise_failure(answer)
     firsts = {
         queue: SearchSetup(
@@ -197,7 +197,7 @@ def _slice(value: Value, walk: Walk, segments: Sequence[Segment]) -> Iterator[_P
 
 
 def _traced_to_host_data(runtime: Runtime, finding: Finding, finder: Finder) -> Finding:
-    """A value that could not be replayed is still the culprit if it has no inputs, or is a copy of such."""
+    """A value that could not be replayed is still the origin if it has no inputs, or is a copy of such."""
     queues = {queue.device: queue for queue in runtime.sender.queues}
     device, id = finding.device, finding.rank[1]
     while (record := finder.record(queues[device].members[0], id)) is not None:

@@ -1,1 +1,1 @@
-"""Tensors in users' Ray tasks and actors, which run ops on their caller's devices as clients of their own."""
+"""Guests: users' Ray tasks and actors that were passed a tensor. Each is a client of the same devices as its caller."""

@@ -20,10 +20,10 @@ class GuestContext(Context):
     def __init__(self, handle: ContextHandle) -> None:
         super().__init__(**vars(handle.options))
         self._handle = handle
-        self._task: object | None = None  # the last to be passed one of its tensors
+        self._task: object | None = None  # the last task that was passed one of its tensors
 
     def _serve_this_task(self) -> None:
-        """Makes it the default context, but neither keeps it alive nor leaves it to a task that was passed nothing."""
+        """Makes it the default context of this task alone, without keeping it alive."""
         task, reference = worker_state.task_id() or self._task, weakref.ref(self)
         if task != self._task and isinstance(self._started, GuestRuntime):
             self._started.tasks.end_task()
@@ -44,7 +44,7 @@ def handle_of(context: Context) -> ContextHandle:
 
 
 def context_for(handle: ContextHandle) -> Context | None:
-    """The context with the devices that an handle is to; `None` if this process keeps to its own.
+    """The context on a handle's devices; `None` if this process uses devices of its own.
 
     It makes no Ray call. In a worker, that context also becomes the current one.
     """

@@ -1,4 +1,4 @@
-"""A guest's runtime. It differs from the owner's only in how it comes by actors, and in what a death means."""
+"""A guest's runtime. It differs from the owner's only in how it finds actors, and in how it recovers."""
 
 import time
 from collections import defaultdict, deque
@@ -34,7 +34,7 @@ _STORE_BYTES = 256 << 20
 
 
 class GuestLink(SchedulerLink):
-    """The owner rebuilds the scheduler, but knows nothing of this client, which therefore says it all again."""
+    """The owner rebuilds the scheduler, but knows nothing of this client, which therefore repeats its events."""
 
     def __init__(self, sender: Sender) -> None:
         super().__init__(sender)
@@ -90,7 +90,7 @@ class GuestDeviceManager(DeviceManager):
 
 
 class GuestHistory(History):
-    """Keeps what came from outside for as long as it lives, even beyond a cut."""
+    """Keeps each import from another process for as long as its value lives, even beyond a cut."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -9,11 +9,11 @@ from eagre.engine.client.sender import Sender
 
 
 class TaskWatch:
-    """Ray announces no such end. It shows in the next task's arguments, or in a worker that stays idle."""
+    """Ray does not announce a task's end. It shows when the next task's arguments arrive, or the worker stays idle."""
 
     def __init__(self, sender: Sender, scheduler: SchedulerLink) -> None:
         self._sender, self._scheduler = sender, scheduler
-        self._mark = -1  # an id taken at the last survey
+        self._mark = -1  # an id taken at the last check
         self._was_idle = self._has_worked = False
 
     def end_task(self) -> None:

@@ -1,4 +1,4 @@
-"""Lends contexts to tests. A context is cleaned and lent again, since new actors would cost each test seconds."""
+"""A pool of contexts for tests. Each is cleaned and used again, since new actors would cost each test seconds."""
 
 import itertools
 import os
@@ -57,7 +57,7 @@ class Lender:
             self._idle.pop(next(iter(self._idle))).close()
 
     def audit(self) -> list[str]:
-        """Waits for the work on the lent contexts and the default one. Says what went wrong, and forgets it."""
+        """Waits for the work on the contexts in use and the default one. Says what went wrong, and forgets it."""
         watched = dict.fromkeys([*self._lent.values(), contexts._default])
         return [complaint for context in watched if context and (complaint := self._audit(context))]
 

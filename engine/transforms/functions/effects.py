@@ -1,4 +1,4 @@
-"""Carries a traced call's token, which fails once an effect has, through parallel devices. Nothing here waits."""
+"""Passes a traced call's token through parallel devices. A token is a value that fails once any effect has failed."""
 
 from typing import Any
 

@@ -69,7 +69,7 @@ class ConcreteFunction:
         for leaf, wanted in zip(call.leaves, self._signature, strict=False):
             if isinstance(leaf, Tensor) and isinstance(wanted, Spec) and not _knows_as_much(leaf._spec, wanted):
                 leaf.wait()  # the trace relies on what is not yet known of it
-        call = Arguments(*call.structure.unflatten(call.leaves))  # with what the waits have told
+        call = Arguments(*call.structure.unflatten(call.leaves))  # with the specs that the waits have found
         fits = call.structure == self._structure and all(
             ours.admits(theirs) if isinstance(ours, Spec) and isinstance(theirs, Spec) else ours == theirs
             for ours, theirs in zip(self._signature, call.signature, strict=True)

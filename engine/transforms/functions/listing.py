@@ -10,7 +10,7 @@ from eagre.engine.base import drawing, html
 from eagre.engine.transforms.functions.graph import Dataflow, Node
 from eagre.engine.transforms.functions.lowering import PlacedGraph
 
-_MAX_DRAWN = 150  # ops; a larger drawing is a tangle
+_MAX_DRAWN = 150  # ops; a larger drawing is unreadable
 _MAX_ROWS = 1000
 
 

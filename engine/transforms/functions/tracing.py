@@ -27,7 +27,7 @@ MAX_DEPTH = 32  # each level takes Python's stack, here and on the device
 
 
 class Traced(Value):
-    """Stands for a value while its function is traced. It has no data, and no runtime through which to ask."""
+    """Stands for a value while its function is traced. It has no data, and no runtime."""
 
     __slots__ = ("section", "site", "trace")
 
@@ -57,7 +57,7 @@ class Traced(Value):
 
 
 class Slot(NamedTuple):
-    """Inputs that the traced code reached for itself: a captured tensor, a variable, or a random draw's key."""
+    """Inputs that are not parameters: a captured tensor, a variable, or a random draw's key."""
 
     values: tuple[Traced, ...]
     supply: Callable[[], Sequence[Any]]  # gives their operands for one call
@@ -115,7 +115,7 @@ class Trace:
             self.active, self._outer = False, Scope(self._outer.device)
 
     def dataflow(self, outputs: Sequence[Tensor], *, assigns: bool = False, jit_compile: bool = False) -> Dataflow:
-        """The section just recorded. Its inputs are filled in by `seal`, once every section has had its say."""
+        """The section just recorded. Its inputs are filled in by `seal`, once every section has been recorded."""
         refs = [self.ref(output._value) for output in outputs]
         return Dataflow(self.name, {}, list(self.nodes), refs, assigns, jit_compile)
 
@@ -149,7 +149,7 @@ class Trace:
         self.assigned[id(variable)] = variable, new._value
 
     def note_update(self, handle: Tensor) -> None:
-        """Told before a handle is rebound, so that one from outside can be given its own value back."""
+        """Called before a handle is rebound, so that one from outside the trace gets its value back afterwards."""
         if not (isinstance(handle._value, Traced) and handle._value.trace is self):
             self._rebound.append((weakref.ref(handle), handle._value))
 

@@ -42,7 +42,7 @@ def _pad_values(g: Tensor, y: Tensor, x: Tensor, values: Tensor, *, widths: Any,
     if mode != "constant":
         return None
     origins = ops.pad(filling.full_like(x, -1, dtype=int64), widths, constant_values=positions(values))
-    totals = scatter_add(filling.zeros((count(values) + 1,), dtype=g.dtype), origins, g)  # the last is the inside's
+    totals = scatter_add(filling.zeros((count(values) + 1,), dtype=g.dtype), origins, g)  # the last sums the interior
     return ops.reshape(totals[:-1], shape_of(values))
 
 

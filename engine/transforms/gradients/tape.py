@@ -57,7 +57,7 @@ class Tape:
     def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         scope = current_scope.get()
         values = [x._value if isinstance(x, Tensor) else x for x in operands]
-        token = current_scope.set(scope_of(scope.device, scope.synchronous, self.parent))  # `with` would cost an op
+        token = current_scope.set(scope_of(scope.device, scope.synchronous, self.parent))  # `with` would cost as much as an op
         try:
             result = dispatch.apply(op, *operands, **attrs)
         finally:
@@ -78,7 +78,7 @@ class Tape:
         return bool(floating)
 
     def walk(self, outputs: Sequence[Value], seeds: Cotangents, sources: Sequence[Value]) -> list[Tensor | None]:
-        """The cotangents of watched values, given those of some outputs. Each op is let go once it is passed."""
+        """The cotangents of watched values, given those of some outputs. Each op is released once it is done."""
         totals: dict[Value, Value] = {}
         for output, seed in zip(outputs, seeds, strict=True):
             if seed is not None and self._varies(output):
@@ -137,7 +137,7 @@ def _accumulate(totals: dict[Value, Value], target: Value, g: Tensor, operands: 
         if known_shape(g) != known_shape(x):  # a size that is known of one alone
             g = state.conformed(g, Spec(x.dtype, known_shape(x)), x, ())
     here, there = g._value.kind, target.kind
-    # That of a replicated tensor stays parallel: each component has its own, and they are never summed unasked.
+    # The cotangent of a replicated tensor stays parallel: only the user sums those of the components.
     if here.queue is not there.queue and (here.deliberate or there.deliberate) and type(here.queue) is not Group:
         g = dispatch.apply(manipulation.IDENTITY, g, device=Beside(there))
     if target in totals:

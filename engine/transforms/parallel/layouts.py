@@ -15,11 +15,11 @@ from eagre.devices.protocol.specs import Spec
 T = TypeVar("T")  # a value on every component
 
 SHARED_BYTES = 2 << 20  # copying a larger tensor into a shared buffer costs more than an exchange of its own
-FREE_BYTES = 256 << 10  # sending this much takes no longer than a round of nothing
+FREE_BYTES = 256 << 10  # sending this much takes no longer than an empty round
 
 
 class Fabric(Protocol[T]):
-    """The components, and the way between them. Another transport, such as NCCL, would stand in here."""
+    """Runs kernels on the components, and moves data between them. NCCL could be another implementation."""
 
     size: int
 
@@ -27,7 +27,7 @@ class Fabric(Protocol[T]):
         """What is known of `x` on every component."""
 
     def run(self, kernel: str, *operands: T | int, specs: tuple[Spec, ...], **attrs: Any) -> list[T]:
-        """Runs a kernel of `devices/collectives.py` on every component."""
+        """Runs a kernel of `devices/kernels/collectives.py` on every component."""
 
     def shift(self, x: T, distance: int, nbytes: int) -> T:
         """Sends each component's `x`, of about this size, to the component `distance` ranks on, wrapping round."""
