@@ -15,17 +15,17 @@ from eagre.devices.server.imports import Source
 _worker: Any = global_worker
 
 
-def lend(sources: dict[int, Source]) -> bytes | dict[int, Source]:
+def pack_refs(sources: dict[int, Source]) -> bytes | dict[int, Source]:
     if not all(source.is_ours for source in sources.values()):  # a user's object may hold references itself
         return sources
     describe = _worker.core_worker.serialize_object_ref  # with the value itself, if that is small and ready
     return pickle.dumps([(id, s.ref.binary(), *describe(s.ref)[1:], s.renewable) for id, s in sources.items()])
 
 
-def borrow(lent: bytes | dict[int, Source] | None) -> dict[int, Source] | None:
-    if not isinstance(lent, bytes):
-        return lent
+def unpack_refs(packed: bytes | dict[int, Source] | None) -> dict[int, Source] | None:
+    if not isinstance(packed, bytes):
+        return packed
     return {
         id: Source(_object_ref_deserializer(binary, "", owner, status, None), renewable, is_ours=True)
-        for id, binary, owner, status, renewable in pickle.loads(lent)
+        for id, binary, owner, status, renewable in pickle.loads(packed)
     }

@@ -18,7 +18,7 @@ from ray._private.worker import global_worker
 from ray.core.generated import gcs_pb2
 
 from eagre.actors import private_ray
-from eagre.actors.borrowed_refs import lend
+from eagre.actors.borrowed_refs import pack_refs
 from eagre.actors.device import DeviceActor, cause_of
 from eagre.actors.gpu_reservation import Reservation, reserve
 from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, devices_of
@@ -167,7 +167,7 @@ class Cluster:
     def run(self, device: str, payload: bytes, sources: dict[int, Any]) -> Reply:
         """Sends a batch, as `bytes`, which pass Ray's serializer untouched. Hold `sources` until it has finished."""
         # `run.remote()` ends in this call, after wrappers that add a twentieth to a small op's round trip.
-        arguments = [payload, lend(sources)] if sources else [payload]
+        arguments = [payload, pack_refs(sources)] if sources else [payload]
         call = self._devices[device]._actor_method_call
         return Reply(self, call("run", arguments, num_returns=1, max_task_retries=0, enable_task_events=False))
 

@@ -12,9 +12,9 @@ from typing import Any
 import ray
 from ray._private.worker import global_worker
 
-from eagre.actors.borrowed_refs import borrow
+from eagre.actors.borrowed_refs import unpack_refs
 from eagre.actors.guest_registry import GuestLeft
-from eagre.actors.locking import Yielding, in_turn
+from eagre.actors.locking import UnlockingNetwork, locked
 from eagre.actors.nodes import NEEDS_CUPY, NO_START, DeviceOptions
 from eagre.actors.scheduler_state import OpsFailed
 from eagre.actors.version import __version__
@@ -80,19 +80,21 @@ class Device(HostingService):
             raise RuntimeError(f"this node has eagre {__version__}, but the program runs {version}")
         options: DeviceOptions = pickle.loads(pickled)
         hardware = _open_hardware(options, cards)
-        network, self._turn = RayNetwork(scheduler), threading.Lock()
-        super().__init__(hardware, Yielding(network, self._turn), options.owner, _open_progress(options), options.loss)
-        self._sweeper = threading.Thread(target=self._dismiss_the_dead, args=(network,), daemon=True)
+        network, self._lock = RayNetwork(scheduler), threading.Lock()
+        super().__init__(
+            hardware, UnlockingNetwork(network, self._lock), options.owner, _open_progress(options), options.loss
+        )
+        self._sweeper = threading.Thread(target=self._free_dead_guests, args=(network,), daemon=True)
 
     def run(self, payload: bytes, sources: Any = None) -> Any:
-        return super().run(payload, borrow(sources))
+        return super().run(payload, unpack_refs(sources))
 
     def admit(self, client: str, token: list[Any], loss: Failure | None) -> None:
         super().admit(client, token, loss)
         if self._sweeper.ident is None:
             self._sweeper.start()
 
-    def _dismiss_the_dead(self, network: RayNetwork) -> None:
+    def _free_dead_guests(self, network: RayNetwork) -> None:
         while True:
             time.sleep(_SWEEP_SECONDS)
             for client in [client for client, token in self.guests.copy().items() if is_dead(network, token)]:
@@ -135,7 +137,7 @@ for _name, _method in inspect.getmembers(Device, inspect.isfunction):
     if _name in CONTROL_METHODS:
         setattr(Device, _name, ray.method(concurrency_group="control")(_method))
     elif not _name.startswith("_"):
-        setattr(Device, _name, in_turn(_method))
+        setattr(Device, _name, locked(_method))
 
 DeviceActor: Any = ray.remote(num_cpus=0, enable_task_events=False, concurrency_groups={"control": 1, GUESTS: 1})(
     Device

@@ -69,16 +69,16 @@ class GuestCluster(Cluster):
     def call(self, device: str, method: str, *args: Any) -> Reply:
         if method in CONTROL_METHODS:
             return super().call(device, method, *args)
-        return self._held[device].add(partial(self._call_in_turn, device, method, *args), {}, self._cancel_below)
+        return self._held[device].add(partial(self._call_as_guest, device, method, *args), {}, self._cancel_below)
 
     def run(self, device: str, payload: bytes, sources: dict[int, Any]) -> Reply:
-        send = partial(self._call_in_turn, device, "run_for_guest", payload, *([sources] if sources else ()))
+        send = partial(self._call_as_guest, device, "run_for_guest", payload, *([sources] if sources else ()))
         return self._held[device].add(send, sources, self._cancel_below)
 
     def sizes(self, refs: Sequence[Any]) -> list[int]:
         return [0 if ref is None else Cluster.sizes(self, [ref])[0] for ref in map(resolved, refs)]
 
-    def _call_in_turn(self, device: str, method: str, *args: Any) -> Reply:
+    def _call_as_guest(self, device: str, method: str, *args: Any) -> Reply:
         return Reply(self, getattr(self._devices[device], method).options(concurrency_group=GUESTS).remote(*args))
 
     def _release(self) -> None:
@@ -87,7 +87,7 @@ class GuestCluster(Cluster):
 
     def _end_actors(self) -> None:
         for device in self._devices:
-            self._call_in_turn(device, "dismiss", self._client)
+            self._call_as_guest(device, "dismiss", self._client)
         self.tell(GuestLeft(self._client))
         self._held.clear()
         self._token = None

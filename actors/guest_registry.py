@@ -40,23 +40,23 @@ class DeviceWanted(NamedTuple):
     device: str
 
 
-class OrdersAsked(NamedTuple):
-    """Answered with `Orders`."""
+class GuestRequestsAsked(NamedTuple):
+    """Answered with `GuestRequests`."""
 
     last: bool = False  # the context is closing, so no guest will read anything any more
 
 
-class Orders(NamedTuple):
+class GuestRequests(NamedTuple):
     devices: tuple[str, ...]  # to start
     unread: tuple[Unread, ...]  # to report; each is handed out once
     tasks: int  # how many guests are expected to leave soon
 
 
-GuestEvent: TypeAlias = GuestArrived | GuestLeft | TaskEnded | DevicesAsked | DeviceWanted | OrdersAsked
-QUESTIONS = DevicesAsked, DeviceWanted, OrdersAsked
+GuestEvent: TypeAlias = GuestArrived | GuestLeft | TaskEnded | DevicesAsked | DeviceWanted | GuestRequestsAsked
+QUESTIONS = DevicesAsked, DeviceWanted, GuestRequestsAsked
 
 
-class GuestBook:
+class GuestRegistry:
     def __init__(self, ledgers: MutableMapping[str, Ledger], running: Container[str]) -> None:
         self._ledgers, self._running = ledgers, running
         self._guests: dict[str, bool] = {}
@@ -92,10 +92,10 @@ class GuestBook:
         if device not in self._running:
             self._wanted.add(device)
 
-    def orders(self, last: bool) -> Orders:
+    def requests(self, last: bool) -> GuestRequests:
         for client in list(self._guests) if last else ():
             self.leave(client)
         devices = tuple(sorted(device for device in self._wanted if device not in self._running))
-        orders = Orders(devices, tuple(self._unread), sum(not stays for stays in self._guests.values()))
+        requests = GuestRequests(devices, tuple(self._unread), sum(not stays for stays in self._guests.values()))
         self._wanted, self._unread = set(), []
-        return orders
+        return requests

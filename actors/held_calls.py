@@ -48,8 +48,8 @@ class HeldReply(Reply):
         end = time.monotonic() + timeout
         while self.ref is self and (remaining := end - time.monotonic()) > 0:
             self._cluster.check()
-            obstacle = self._queue.obstacle
-            if obstacle is None or obstacle.done(remaining):
+            awaited = self._queue.awaited
+            if awaited is None or awaited.done(remaining):
                 time.sleep(_PAUSE_SECONDS)
         return self.ref is not self
 
@@ -77,7 +77,7 @@ class HeldCalls:
     def __init__(self, cluster: Cluster, wake: Callable[[], None]) -> None:
         self._cluster, self._wake = cluster, wake
         self._calls: deque[_Held] = deque()
-        self.obstacle: Reply | None = None  # the import that the first call waits for
+        self.awaited: Reply | None = None  # the import that the first call waits for
 
     def add(self, send: Callable[[], Reply], sources: dict[int, Source], cancel_below: int) -> Reply:
         """`send` makes the call, which imports `sources`."""
@@ -100,7 +100,7 @@ class HeldCalls:
                     return self._watch(self._cluster.reply_of(ref))
             reply.ref = send().ref
             self._calls.popleft()
-        self.obstacle = None
+        self.awaited = None
         return None
 
     def abandon(self, answer: Any) -> None:
@@ -108,16 +108,16 @@ class HeldCalls:
         ref = self._cluster.put(answer) if self._calls else None
         while self._calls:
             self._calls.popleft().reply.ref = ref
-        self.obstacle = None
+        self.awaited = None
 
-    def _watch(self, obstacle: Reply) -> None:
+    def _watch(self, awaited: Reply) -> None:
         def wait() -> None:
             with suppress(FailedPreconditionError):  # the context has been closed
-                while self.obstacle is obstacle:
-                    if obstacle.done(SLICE_SECONDS):
-                        self.obstacle = None
+                while self.awaited is awaited:
+                    if awaited.done(SLICE_SECONDS):
+                        self.awaited = None
                         self._wake()
 
-        if self.obstacle is None or self.obstacle.ref is not obstacle.ref:
-            self.obstacle = obstacle
+        if self.awaited is None or self.awaited.ref is not awaited.ref:
+            self.awaited = awaited
             self._cluster.in_background(wait)

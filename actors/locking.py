@@ -8,27 +8,27 @@ from typing import Any
 from eagre.devices.protocol.network import Network
 
 
-def in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
+def locked(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
-    def take_turn(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._turn:
+    def with_lock(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
             return method(self, *args, **kwargs)
 
-    return take_turn
+    return with_lock
 
 
-class Yielding:
+class UnlockingNetwork:
     """The network for the thread that holds the lock. It unlocks while it waits, maybe for the other's result."""
 
-    def __init__(self, network: Network, turn: threading.Lock) -> None:
-        self._network, self._turn = network, turn
+    def __init__(self, network: Network, lock: threading.Lock) -> None:
+        self._network, self._lock = network, lock
 
     def get(self, ref: Any, timeout: float) -> Any:
-        self._turn.release()
+        self._lock.release()
         try:
             return self._network.get(ref, timeout)
         finally:
-            self._turn.acquire()
+            self._lock.acquire()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._network, name)

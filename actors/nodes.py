@@ -84,7 +84,7 @@ def devices_of(table: list[dict[str, Any]], here: str, session: object, layout: 
     return devices
 
 
-def new_home(
+def choose_node(
     lost: DeviceInfo, nbytes: int, nodes: Iterable[ClusterNode], used: Sequence[tuple[DeviceInfo, int]]
 ) -> DeviceInfo | None:
     """A lost device, moved to the node with the most room, given the devices in use and the bytes that they hold."""

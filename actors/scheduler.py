@@ -4,7 +4,7 @@ from typing import Any
 
 import ray
 
-from eagre.actors.scheduler_state import Answer, CallOff, CancelWork, Event, SchedulerState
+from eagre.actors.scheduler_state import Answer, CancelWork, Event, SchedulerState, StopCall
 
 _CANCEL_SECONDS = 10
 
@@ -21,7 +21,7 @@ class Scheduler:
                     answer = value
                 case CancelWork(device, client, below):
                     calls.append(device.cancel.remote(client, below))
-                case CallOff(device, failure):
+                case StopCall(device, failure):
                     device.call_off.remote(failure)
         if calls:  # once `cancel()` returns, no device starts another of those ops
             ray.wait(calls, num_returns=len(calls), timeout=_CANCEL_SECONDS)

@@ -22,16 +22,16 @@ class DeviceStarted(NamedTuple):
 
 
 class DeviceDied(NamedTuple):
-    """Answered with a `Verdict`."""
+    """Answered with a `RestartDecision`."""
 
     device: str
     epoch: int
-    fruitless: bool = False  # it was itself a replacement, and got no further than the process before it
+    no_progress: bool = False  # it was itself a replacement, and got no further than the process before it
 
 
-class Verdict(NamedTuple):
+class RestartDecision(NamedTuple):
     epoch: int  # the number of the device's next process
-    hopeless: bool = False  # rebuilding its tensors has failed too often
+    give_up: bool = False  # rebuilding its tensors has failed too often
     stopped: tuple[Failure, ...] = ()  # its ops that were stopped because another component failed
 
 
@@ -58,7 +58,7 @@ class UnreadAsked(NamedTuple):
     client: str
 
 
-class NewsAsked(NamedTuple):
+class NewFailuresAsked(NamedTuple):
     """Answered with the earliest unread failure that is not `known`, or `None`, and the ids of all unread ones."""
 
     client: str
@@ -83,13 +83,14 @@ Event: TypeAlias = (
     | OpsFailed
     | FailureRead
     | UnreadAsked
-    | NewsAsked
+    | NewFailuresAsked
     | FailuresCleared
     | CancelAsked
     | guests.GuestEvent
 )
-QUESTIONS = PlacementAsked, UnreadAsked, NewsAsked, CancelAsked, *guests.QUESTIONS  # not replayed to a new scheduler
-MAX_FRUITLESS = 8
+# A new scheduler need not hear these.
+QUESTIONS = PlacementAsked, UnreadAsked, NewFailuresAsked, CancelAsked, *guests.QUESTIONS
+MAX_FAILED_RESTARTS = 8
 _CALLS_REMEMBERED = 256
 _STOPS_REMEMBERED = 4096  # for each device
 
@@ -104,14 +105,14 @@ class CancelWork(NamedTuple):
     below: int
 
 
-class CallOff(NamedTuple):
+class StopCall(NamedTuple):
     """Stops a device's part of a traced call on a parallel device, after another component has failed."""
 
     handle: Any
     failure: Failure
 
 
-Command: TypeAlias = Answer | CancelWork | CallOff
+Command: TypeAlias = Answer | CancelWork | StopCall
 
 
 class SchedulerState:
@@ -121,9 +122,9 @@ class SchedulerState:
         self._deaths: dict[str, tuple[int, int]] = {}  # the last epoch to die, and the failed restarts in a row
         self._ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
         self._details: tuple[Any, ...] = ()
-        self._guests = guests.GuestBook(self._ledgers, self._running)
+        self._guests = guests.GuestRegistry(self._ledgers, self._running)
         self._stopped: defaultdict[str, dict[tuple[str, int], Failure]] = defaultdict(dict)  # by device, client and op
-        self._called_off: deque[tuple[str, int]] = deque(maxlen=_CALLS_REMEMBERED)  # by client and number
+        self._stopped_calls: deque[tuple[str, int]] = deque(maxlen=_CALLS_REMEMBERED)  # by client and number
 
     def handle(self, event: Event) -> list[Command]:
         match event:
@@ -131,24 +132,25 @@ class SchedulerState:
                 self._registry, self._details = Registry(devices), details
             case DeviceStarted(device):
                 self._running[device] = event
-            case DeviceDied(device, epoch, fruitless):
+            case DeviceDied(device, epoch, no_progress):
                 last, count = self._deaths.get(device, (-1, 0))
                 if epoch > last:  # else this death is known already
-                    last, count = self._deaths[device] = epoch, count + 1 if fruitless else 0
+                    last, count = self._deaths[device] = epoch, count + 1 if no_progress else 0
                     self._running.pop(device, None)
-                return [Answer(Verdict(last + 1, count >= MAX_FRUITLESS, tuple(self._stopped[device].values())))]
+                stopped = tuple(self._stopped[device].values())
+                return [Answer(RestartDecision(last + 1, count >= MAX_FAILED_RESTARTS, stopped))]
             case PlacementAsked(question):
                 return [Answer(self._registry.place(question))]
             case OpsFailed(failures):
                 for failure in failures:
                     self._note(failure)
                 self._guests.take_over(failures[0].client)
-                return [*self._call_off(failures), Answer(self._ledgers[failures[0].client].unread_ids())]
+                return [*self._stop_calls(failures), Answer(self._ledgers[failures[0].client].unread_ids())]
             case FailureRead(client, id):
                 self._ledgers[client].mark_read(id)
             case UnreadAsked(client):
                 return [Answer((self._ledgers[client].earliest(), len(self._ledgers[client])))]
-            case NewsAsked(client, known):
+            case NewFailuresAsked(client, known):
                 return [Answer((self._ledgers[client].earliest(known), self._ledgers[client].unread_ids()))]
             case FailuresCleared(client, below):
                 self._ledgers[client].clear(below)
@@ -165,8 +167,8 @@ class SchedulerState:
             case guests.DeviceWanted(device):
                 self._guests.want(device)
                 return [Answer(self._running.get(device))]
-            case guests.OrdersAsked(last):
-                return [Answer(self._guests.orders(last))]
+            case guests.GuestRequestsAsked(last):
+                return [Answer(self._guests.requests(last))]
         return []
 
     def _note(self, failure: Failure) -> None:
@@ -179,15 +181,15 @@ class SchedulerState:
         if len(stopped) > _STOPS_REMEMBERED:
             del stopped[next(iter(stopped))]
 
-    def _call_off(self, failures: tuple[Failure, ...]) -> list[Command]:
+    def _stop_calls(self, failures: tuple[Failure, ...]) -> list[Command]:
         """Stops each call once, however many components fail. Devices that have no part in it ignore this."""
         commands: list[Command] = []
         for failure in failures:
             if (
                 failure.call is not None
                 and not failure.stopped
-                and (failure.client, failure.call) not in self._called_off
+                and (failure.client, failure.call) not in self._stopped_calls
             ):
-                self._called_off.append((failure.client, failure.call))
-                commands += [CallOff(running.handle, failure) for running in self._running.values()]
+                self._stopped_calls.append((failure.client, failure.call))
+                commands += [StopCall(running.handle, failure) for running in self._running.values()]
         return commands

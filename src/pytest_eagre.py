@@ -10,9 +10,9 @@ import pytest
 
 if TYPE_CHECKING:
     from eagre import Context
-    from eagre.engine.tools.testing.loans import Lender
+    from eagre.engine.tools.testing.context_pool import ContextPool
 
-_LENDER: pytest.StashKey[Lender] = pytest.StashKey()
+_POOL: pytest.StashKey[ContextPool] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,8 +24,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    if _LENDER in session.config.stash:
-        session.config.stash[_LENDER].close()
+    if _POOL in session.config.stash:
+        session.config.stash[_POOL].close()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,11 +44,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     try:
         yield
     except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
-        if complaints := _audit(item.config):
-            error.add_note(complaints)
+        if problems := _check(item.config):
+            error.add_note(problems)
         raise
-    if complaints := _audit(item.config):
-        pytest.fail(complaints, pytrace=False)
+    if problems := _check(item.config):
+        pytest.fail(problems, pytrace=False)
 
 
 @pytest.fixture
@@ -65,22 +65,22 @@ def eagre_context(request: pytest.FixtureRequest, eagre_context_factory: Callabl
 @pytest.fixture
 def eagre_context_factory(pytestconfig: pytest.Config) -> Iterator[Callable[..., Context]]:
     """A function from options to a clean context, for fixtures. The first that it gives is the default context."""
-    lender = _lender(pytestconfig)
-    yield lender.lend
+    pool = _pool(pytestconfig)
+    yield pool.acquire
     try:
-        if complaints := _audit(pytestconfig):  # from the other fixtures
-            pytest.fail(complaints, pytrace=False)
+        if problems := _check(pytestconfig):  # from the other fixtures
+            pytest.fail(problems, pytrace=False)
     finally:
-        lender.take_back()
+        pool.release_all()
 
 
-def _lender(config: pytest.Config) -> Lender:
-    from eagre.engine.tools.testing.loans import Lender
+def _pool(config: pytest.Config) -> ContextPool:
+    from eagre.engine.tools.testing.context_pool import ContextPool
 
-    return config.stash.setdefault(_LENDER, Lender(float(config.getini("eagre_timeout"))))
+    return config.stash.setdefault(_POOL, ContextPool(float(config.getini("eagre_timeout"))))
 
 
-def _audit(config: pytest.Config) -> str:
+def _check(config: pytest.Config) -> str:
     if "eagre" not in sys.modules:
         return ""
-    return "\n".join(f"eagre: {complaint}" for complaint in _lender(config).audit())
+    return "\n".join(f"eagre: {problem}" for problem in _pool(config).check())

@@ -54,7 +54,7 @@ def gpu(eagre_context_factory, request):
 @pytest.fixture(autouse=True)
 def patient_displays(monkeypatch):
     """On a busy machine a ready tensor might otherwise show as pending."""
-    monkeypatch.setattr(display, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(display, "_TIMEOUT_SECONDS", 60)
     monkeypatch.setattr(display, "_gave_up", {})
 
 

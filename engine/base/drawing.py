@@ -94,14 +94,14 @@ def _arrange(spots: list[_Spot]) -> None:
 def _spread(row: list[_Spot]) -> None:
     """Separates the spots that overlap, moving them as little as possible: each cluster keeps its mean."""
     row.sort(key=lambda spot: spot.x)
-    offsets, crowds = [0.0], []
+    offsets, clusters = [0.0], []
     for left, right in pairwise(row):
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + _GAP)
     for spot, offset in zip(row, offsets, strict=True):
-        crowds.append([spot.x - offset])
-        while len(crowds) > 1 and _mean(crowds[-2]) > _mean(crowds[-1]):
-            crowds[-2:] = [crowds[-2] + crowds[-1]]
-    shifts = [shift for crowd in crowds for shift in [_mean(crowd)] * len(crowd)]
+        clusters.append([spot.x - offset])
+        while len(clusters) > 1 and _mean(clusters[-2]) > _mean(clusters[-1]):
+            clusters[-2:] = [clusters[-2] + clusters[-1]]
+    shifts = [shift for cluster in clusters for shift in [_mean(cluster)] * len(cluster)]
     for spot, offset, shift in zip(row, offsets, shifts, strict=True):
         spot.x = offset + shift
 

@@ -20,7 +20,7 @@ class Op:
     needs_precision: bool = False  # its rule and kernel take the context's default precision
     any_rank: bool = False  # its rule also takes inputs of unknown dtype or rank
     copies: bool = False  # moving its input is its purpose, so the copy policy does not apply
-    prejudged: bool = False  # the copy policy has already been applied to its inputs
+    policy_applied: bool = False  # the copy policy has already been applied to its inputs
     host_result: bool = False  # its result is a shape, which stays in host memory
     host_data: bool = False  # its value comes from the caller
     effect: bool = False  # it matters even if its result is unused, so a trace never prunes or merges it

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from eagre.actors import scheduler_state as events
-from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, new_home
+from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, choose_node
 from eagre.devices.protocol.instructions import QUEUE, STEP, Step
 from eagre.devices.protocol.names import LOCAL_JOB
 from eagre.engine.client.queues import DeviceQueue
@@ -55,7 +55,7 @@ class DeviceManager:
         held = self._bytes_held()
         used = [(self.devices[name], nbytes) for name, nbytes in held.items() if name in self.devices]
         nodes = {info.node for info in self.devices.values()}
-        info = new_home(self._ever_listed[queue.device], held[queue.device], nodes, used)
+        info = choose_node(self._ever_listed[queue.device], held[queue.device], nodes, used)
         if info is not None:
             self._moved[queue.device] = info
             self.refresh()
@@ -65,7 +65,7 @@ class DeviceManager:
         """The bytes on each running device, estimated from the specs of the live values."""
         queues = self._sender.queues
         held = Counter({queue.device: 0 for queue in queues if queue.started})
-        records = (lease.record for lease in list(self._sender.live.values()))
+        records = (weak.record for weak in list(self._sender.live.values()))
         for (index, code), count in Counter((record[QUEUE], record[STEP]) for record in records).items():
             step = Step.decode(code)
             specs = step.inputs[:1] if step.op == "broadcast_to" else step.outputs  # that view may look far larger

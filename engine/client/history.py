@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from eagre.devices.protocol.instructions import OUTPUT, STEP, Batch, Record, Step
 from eagre.devices.server.snapshots import Snapshot
-from eagre.engine.client.queues import DeviceQueue, Shipment
+from eagre.engine.client.queues import DeviceQueue, Transfer
 
 BUDGET_BYTES = 24 * 1024 * 1024  # about a million small ops
 _SEGMENT_OVERHEAD = 300
-_SHIPMENT_OVERHEAD = 2000  # Ray's own records of an object
+_TRANSFER_OVERHEAD = 2000  # Ray's own records of an object
 _UNKNOWN_BYTES = 4 << 20  # the assumed size of an import, until Ray knows it
 
 
@@ -22,12 +22,12 @@ class Segment(NamedTuple):
     number: int
     below: int  # every id in it is lower
     payload: bytes
-    imports: dict[int, Shipment]  # by the id that each receives
-    export: Shipment | None  # the value that its request exported
+    imports: dict[int, Transfer]  # by the id that each receives
+    export: Transfer | None  # the value that its request exported
 
     @property
     def weight(self) -> int:
-        return len(self.payload) + _SEGMENT_OVERHEAD + _SHIPMENT_OVERHEAD * len(self.imports)
+        return len(self.payload) + _SEGMENT_OVERHEAD + _TRANSFER_OVERHEAD * len(self.imports)
 
 
 class History:
@@ -39,7 +39,7 @@ class History:
         self.recent_weight = 0
         self.pinned = 0  # the bytes of their imports
         self.checkpoint: dict[DeviceQueue, Snapshot] = {}  # each device's values at that cut, if recovery is on
-        self._unmeasured: list[Shipment] = []
+        self._unmeasured: list[Transfer] = []
         self._older: deque[Segment] = deque()  # without their imports, so they can only be read
         self._older_weight = 0
         self._dropped_below = 0  # records with lower ids may be gone
@@ -56,18 +56,18 @@ class History:
         self._trim()
 
     def _pin(self, segment: Segment) -> None:
-        for shipment in segment.imports.values():
-            self.pinned += shipment.nbytes or _UNKNOWN_BYTES
-            if not shipment.nbytes:
-                self._unmeasured.append(shipment)
+        for transfer in segment.imports.values():
+            self.pinned += transfer.nbytes or _UNKNOWN_BYTES
+            if not transfer.nbytes:
+                self._unmeasured.append(transfer)
 
     def measure(self, sizes: Callable[[Sequence[Any]], Sequence[int]]) -> None:
         """Learns the sizes of the imports whose specs lack them. `sizes` gives 0 for a size that it does not know."""
         if unmeasured := self._unmeasured:
-            for shipment, size in zip(unmeasured, sizes([shipment.ref for shipment in unmeasured]), strict=True):
-                shipment.nbytes = size
+            for transfer, size in zip(unmeasured, sizes([transfer.ref for transfer in unmeasured]), strict=True):
+                transfer.nbytes = size
                 self.pinned += size and size - _UNKNOWN_BYTES
-            self._unmeasured = [shipment for shipment in unmeasured if not shipment.nbytes]
+            self._unmeasured = [transfer for transfer in unmeasured if not transfer.nbytes]
 
     def replayable(self, queue: DeviceQueue) -> list[Segment]:
         """What a device has been sent since its part of the checkpoint."""

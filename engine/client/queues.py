@@ -77,7 +77,7 @@ class InFlight:
         self.retire(ask=True)
         return [call for call, *_ in self.calls]
 
-    def blocker(self) -> Call | None:
+    def backpressure(self) -> Call | None:
         """The batch to wait for before issuing more, if too much is in flight."""
         if self._over_bounds():
             self.retire(ask=True)
@@ -89,7 +89,7 @@ class InFlight:
 
 
 @dataclass(eq=False)
-class Shipment:
+class Transfer:
     """A value on its way to a device, behind an object reference."""
 
     ref: Any
@@ -103,9 +103,9 @@ class Shipment:
         return Source(self.ref, self.renewable, self.is_upload or self.origin is not None)
 
 
-def sources_of(imports: dict[int, Shipment]) -> dict[int, Source]:
+def sources_of(imports: dict[int, Transfer]) -> dict[int, Source]:
     """Not a plain dict, so that wherever it passes through Ray's serializer, it is pickled whole."""
-    return OrderedDict((id, shipment.source) for id, shipment in imports.items())
+    return OrderedDict((id, transfer.source) for id, transfer in imports.items())
 
 
 class Cancellation(NamedTuple):
@@ -123,14 +123,14 @@ class DeviceQueue:
         self.index = index
         self.device = device
         self.is_grouped = False  # it is a group, or a member of one
-        self._behind: list[Group] = []  # its groups with entries that it has not yet taken
+        self._pending_groups: list[Group] = []  # its groups with entries that it has not yet taken
         self.kernels: dict[str, bytes] = {}  # of the custom ops placed here; any thread may add one
         self.kernel_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by op
         self.defined: set[str] = set()  # the kernels and variants that this epoch has been sent
         self.forgotten: list[str] = []  # kernels whose ops are gone
         self.entries: list[Any] = []  # the next batch
         self.bundled = 0  # the number of entries inside its bundles
-        self.imports: dict[int, Shipment] = {}  # the transfers that go with it, by output id
+        self.imports: dict[int, Transfer] = {}  # the transfers that go with it, by output id
         self.sent = 0
         self.in_flight = InFlight(0)
         self.started = False
@@ -162,7 +162,7 @@ class DeviceQueue:
 
     def is_up_to_date(self) -> bool:
         """Whether its device runs, and only plain entries are waiting for it."""
-        return self.started and not (self._behind or self.imports) and self.has_its_kernels()
+        return self.started and not (self._pending_groups or self.imports) and self.has_its_kernels()
 
     def has_its_kernels(self) -> bool:
         return len(self.defined) == len(self.kernels) + len(variants.shipped) and not self.forgotten
@@ -175,34 +175,34 @@ class DeviceQueue:
         self.catch_up()
         self.entries.append(entry)
 
-    def receive(self, record: Record, shipment: Shipment) -> None:
+    def receive(self, record: Record, transfer: Transfer) -> None:
         """Adds an op whose value arrives by a transfer."""
-        self.imports[record[OUTPUT]] = shipment
+        self.imports[record[OUTPUT]] = transfer
         self.append(record)
 
     def catch_up(self) -> None:
         """Takes what its groups have been given, which keeps all its entries in program order."""
-        if self._behind:
-            for group in self._behind:
+        if self._pending_groups:
+            for group in self._pending_groups:
                 if group.entries:
                     group.spread()
-            self._behind.clear()
+            self._pending_groups.clear()
 
     def loss_of(self, id: int) -> Failure | None:
         """Why a value is gone, if it died with an earlier epoch."""
         return self.loss if self.loss is not None and id < self.loss.id else None
 
-    def launch(self, reply: "Reply", payload_bytes: int, sources: dict[int, Source], *, awaited: bool) -> Call:
+    def mark_sent(self, reply: "Reply", payload_bytes: int, sources: dict[int, Source], *, awaited: bool) -> Call:
         """Notes that the next batch has gone."""
         self.sent += 1
         count, nbytes = len(self.entries) + self.bundled, payload_bytes
-        for shipment in self.imports.values():
-            nbytes += shipment.nbytes
+        for transfer in self.imports.values():
+            nbytes += transfer.nbytes
         self.entries.clear()
         self.imports, self.bundled = {}, 0
         return self.in_flight.add(Call(self, self.in_flight, self.sent, reply, awaited), count, nbytes, sources)
 
-    def succeed(self, epoch: int, *, moved: bool) -> None:
+    def restart(self, epoch: int, *, moved: bool) -> None:
         """Switches to a new process, in which the values will be rebuilt."""
         self.finished_before = max(self.finished_before, self.in_flight.finished)
         self.untraced = self.sent if moved else self.untraced
@@ -241,7 +241,7 @@ class Group(DeviceQueue):
         if not self.entries:
             for member in self._members:
                 member.catch_up()  # with the other groups that it is in
-                member._behind.append(self)
+                member._pending_groups.append(self)
         self.entries.append(entry)
 
     def spread(self) -> None:

@@ -19,22 +19,22 @@ from eagre.devices.protocol import variants
 from eagre.devices.protocol.errors import FailedPreconditionError
 from eagre.devices.protocol.instructions import OUTPUT, QUEUE, Batch, Record, Request
 from eagre.engine.client.history import History, Segment
-from eagre.engine.client.queues import Call, DeviceQueue, Shipment, sources_of
+from eagre.engine.client.queues import Call, DeviceQueue, Transfer, sources_of
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Cluster
 
 BATCH_ENTRIES = 3072  # ops and frees
-_MAX_STRETCH = 2  # times as many for many devices; a longer batch would pass through the object store
-_ALERT_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
+_MAX_BATCH_FACTOR = 2  # times as many for many devices; a longer batch would pass through the object store
+_ACTIVE_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
 _IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
-_ALERT_TICKS = 4  # short waits before it idles; few, as each wake-up takes a core from a kernel
+_ACTIVE_TICKS = 4  # short waits before it idles; few, as each wake-up takes a core from a kernel
 _MAX_INLINE_ENTRIES = 256
 
 T = TypeVar("T")
 
 
-class Lease(weakref.ref[Any]):
+class WeakValue(weakref.ref[Any]):
     """Joins the log, as a free, when its value is dropped. No Python code runs then, so no Ctrl-C is swallowed."""
 
     __slots__ = ("record",)
@@ -42,16 +42,16 @@ class Lease(weakref.ref[Any]):
     record: Record  # of the op that made the value, with the value's own id
 
 
-class Caretaker(Protocol):
+class Supervision(Protocol):
     """Starts the devices and watches them, on the sender thread."""
 
     recovery: bool
 
     def start(self, queue: DeviceQueue) -> None: ...
 
-    def tend(self, *, idle: bool) -> None: ...
+    def poll(self, *, idle: bool) -> None: ...
 
-    def blocker(self) -> Callable[[], object] | None:
+    def backpressure(self) -> Callable[[], object] | None:
         """A short wait, if the caller must not issue more for now."""
 
 
@@ -70,41 +70,41 @@ class Sender:
         # In program order: records, weak references to dropped values, and jobs for this thread.
         self.log: list[Any] = []
         self.note_drop = self.log.append  # bound once, or each weak reference would hold a method of its own
-        self.live: dict[int, Lease] = {}
+        self.live: dict[int, WeakValue] = {}
         self.ids = itertools.count()
-        self.attention = BATCH_ENTRIES  # a caller who finds the log longer than this calls `attend` first
+        self.log_limit = BATCH_ENTRIES  # a caller who finds the log longer than this calls `wake_or_wait` first
         self.queues: list[DeviceQueue] = []
         self.history = History()
         self.closed: str | None = None
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # how often a fast path gave up, by path and reason
-        self._bell: SimpleQueue[object] = SimpleQueue()
+        self._wakeups: SimpleQueue[object] = SimpleQueue()
         self._idle = False
         self._sending = threading.Lock()  # held by the sender thread while it works, or by a reader that sends inline
         self._inline: _InlineBatch | None = None  # about to be sent
         self._was_read = False  # since the last tick
         self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
 
-    def start(self, caretaker: Caretaker) -> None:
-        self._caretaker = caretaker
+    def start(self, supervisor: Supervision) -> None:
+        self._supervisor = supervisor
         self._thread.start()
 
     # For any thread.
 
-    def attend(self) -> None:
+    def wake_or_wait(self) -> None:
         """Wakes an idle sender, or hands it a full log and waits while too much is in flight."""
         self.check_open()
         if self._idle and len(self.log) < BATCH_ENTRIES:
-            self._idle, self.attention = False, BATCH_ENTRIES
-            self._bell.put(None)
+            self._idle, self.log_limit = False, BATCH_ENTRIES
+            self._wakeups.put(None)
             return
         # Waiting gives the sender the GIL at once, instead of at the next thread switch.
-        while (wait := self.run(self._relieve)) is not None:
+        while (wait := self.run(self._send_full_log)) is not None:
             wait()
 
     def post(self, job: Callable[[], object]) -> None:
         """Runs a job on the sender thread, soon, and in order with the ops."""
         self.log.append(job)
-        self._bell.put(None)
+        self._wakeups.put(None)
 
     def run(self, job: Callable[[], T]) -> T:
         """Like `post`, but waits for the job's result."""
@@ -195,20 +195,20 @@ class Sender:
 
     def close(self, reason: str) -> None:
         self.abandon(reason)
-        self._bell.put(None)
+        self._wakeups.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(30)
 
     def abandon(self, reason: str) -> None:
         self.closed = self.closed or reason
-        self.attention = -1
+        self.log_limit = -1
 
     # For the sender thread.
 
-    def send(self, queue: DeviceQueue, request: Request | None = None, export: Shipment | None = None) -> Call:
+    def send(self, queue: DeviceQueue, request: Request | None = None, export: Transfer | None = None) -> Call:
         """Sends a queue's pending entries as one batch."""
         if not queue.started:
-            self._caretaker.start(queue)
+            self._supervisor.start(queue)
         queue.catch_up()
         batch = Batch(self.client, queue.sent + 1, queue.entries, request, *self._changed_kernels(queue))
         payload = batch.encode(bundled=queue.is_grouped)
@@ -216,13 +216,13 @@ class Sender:
         reply = self.cluster.run(queue.device, payload, sources)
         if queue.entries or export or batch.definitions or batch.forgotten:
             self.history.add(Segment(queue, batch.number, next(self.ids), payload, queue.imports, export))
-        return queue.launch(reply, len(payload), sources, awaited=request is not None)
+        return queue.mark_sent(reply, len(payload), sources, awaited=request is not None)
 
-    def export(self, queue: DeviceQueue, id: int, direction: str, nbytes: int) -> Shipment:
+    def export(self, queue: DeviceQueue, id: int, direction: str, nbytes: int) -> Transfer:
         """Exports a value for `DeviceQueue.receive`. Do both in one job, so no checkpoint falls between."""
-        shipment = Shipment(None, nbytes, queue, self._caretaker.recovery)
-        shipment.ref = self.send(queue, Request("export", (id, direction)), shipment).reply.ref
-        return shipment
+        transfer = Transfer(None, nbytes, queue, self._supervisor.recovery)
+        transfer.ref = self.send(queue, Request("export", (id, direction)), transfer).reply.ref
+        return transfer
 
     def forget(self, queue: DeviceQueue, key: str) -> None:
         """Drops a kernel whose op is gone, once the ops that use it have been sent."""
@@ -249,42 +249,42 @@ class Sender:
             queue.kernels.pop(key, None)
         return missing, forgotten
 
-    def _relieve(self) -> Callable[[], object] | None:
+    def _send_full_log(self) -> Callable[[], object] | None:
         before = [queue.sent for queue in self.queues]
         self.flush()
         calls = sum(queue.sent > sent for queue, sent in zip(self.queues, before, strict=False))
-        self.attention = BATCH_ENTRIES * min(max(calls // 2, 1), _MAX_STRETCH)  # so that each call stays full
-        return self._blocker()
+        self.log_limit = BATCH_ENTRIES * min(max(calls // 2, 1), _MAX_BATCH_FACTOR)  # so that each call stays full
+        return self._backpressure()
 
-    def _blocker(self) -> Callable[[], object] | None:
-        blocker = self._caretaker.blocker()
+    def _backpressure(self) -> Callable[[], object] | None:
+        backpressure = self._supervisor.backpressure()
         for queue in self.queues:
-            if (call := queue.in_flight.blocker()) is not None:
-                blocker = partial(call.reply.done, 0.1)
-        if blocker is not None:
-            self._idle, self.attention = False, -1
-        return blocker
+            if (call := queue.in_flight.backpressure()) is not None:
+                backpressure = partial(call.reply.done, 0.1)
+        if backpressure is not None:
+            self._idle, self.log_limit = False, -1
+        return backpressure
 
     def _serve(self) -> None:
         quiet_ticks = 0
         try:
             while self.closed is None:
                 try:
-                    self._bell.get(timeout=_IDLE_SECONDS if self._idle else _ALERT_SECONDS)
-                    rung = True
+                    self._wakeups.get(timeout=_IDLE_SECONDS if self._idle else _ACTIVE_SECONDS)
+                    woken = True
                 except Empty:
-                    rung = False
+                    woken = False
                 with self._sending:
                     self.cluster.check()
                     self._finish_inline()
                     # In a loop that reads, the next read sends the ops; this thread would only double the calls.
                     was_read, self._was_read = self._was_read, False
-                    quiet_ticks = 0 if rung or was_read or self.log else quiet_ticks + 1
-                    if rung or not was_read or self._idle:
-                        self._drain(flush=not rung)
-                    self._caretaker.tend(idle=self._idle)
-                    if self._blocker() is None and quiet_ticks > _ALERT_TICKS:
-                        self._idle, self.attention = True, -1
+                    quiet_ticks = 0 if woken or was_read or self.log else quiet_ticks + 1
+                    if woken or not was_read or self._idle:
+                        self._drain(flush=not woken)
+                    self._supervisor.poll(idle=self._idle)
+                    if self._backpressure() is None and quiet_ticks > _ACTIVE_TICKS:
+                        self._idle, self.log_limit = True, -1
         except FailedPreconditionError as error:
             self.abandon(error.message)
         except BaseException as error:
@@ -309,7 +309,7 @@ class Sender:
         for entry in entries:
             if (kind := type(entry)) is tuple:
                 batches[entry[QUEUE]].append(entry)
-            elif kind is Lease:
+            elif kind is WeakValue:
                 try:
                     record = entry.record
                     del live[id := record[OUTPUT]]

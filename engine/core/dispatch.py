@@ -67,8 +67,8 @@ def dispatcher(operator: Op | None = None) -> Callable[..., Any]:
         if plan is None or plan.kind is None:
             return _apply_in_full(op, first, second, others, attrs, frame)
         sender = runtime.sender
-        if len(sender.log) > sender.attention:
-            sender.attend()
+        if len(sender.log) > sender.log_limit:
+            sender.wake_or_wait()
         record: Record = plan.queue_index, plan.code, next(sender.ids), operand1, operand2
         if others:
             record += operands

@@ -10,7 +10,7 @@ from eagre.devices.protocol.failures import Site
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Record, Role, Step
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
-from eagre.engine.client.queues import DeviceQueue, Shipment
+from eagre.engine.client.queues import DeviceQueue, Transfer
 from eagre.engine.core.planning import Plan, warn_of_moves
 from eagre.engine.core.reading import resolve_specs
 from eagre.engine.runtime.context import Context, placement_logger
@@ -31,8 +31,8 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
     """`inputs` has a `Value` for each tensor, and each immediate itself."""
     runtime = context._runtime
     sender, step = runtime.sender, plan.step
-    if len(sender.log) > sender.attention:
-        sender.attend()
+    if len(sender.log) > sender.log_limit:
+        sender.wake_or_wait()
     if plan.moves:
         warn_of_moves(plan, [getattr(value, "kind", None) for value in inputs])
     for position in plan.moves:
@@ -42,16 +42,16 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
 
     if op.host_data and type(inputs[0]) is Stored:
         ref, nbytes = inputs[0]
-        shipment = Shipment(ref, nbytes or plan.kinds[0].spec.nbytes, is_upload=nbytes > 0)
-        outputs = [receive(context, plan.code, plan.kinds[0], shipment)]
-        if shipment.is_upload and plan.kinds[0].spec.dtype.kind != "O":  # it also serves moves and `object_ref()`
+        transfer = Transfer(ref, nbytes or plan.kinds[0].spec.nbytes, is_upload=nbytes > 0)
+        outputs = [receive(context, plan.code, plan.kinds[0], transfer)]
+        if transfer.is_upload and plan.kinds[0].spec.dtype.kind != "O":  # it also serves moves and `object_ref()`
             outputs[0].upload = ref
     else:
         operands = [value.id if type(value) is Value else value for value in inputs]
         outputs, record = _prepare(context, plan.code, plan.kinds, operands)
         sender.log.append(record)
         if op.host_data:
-            sender.attention -= len(inputs[0]) // _PENDING_BYTES
+            sender.log_limit -= len(inputs[0]) // _PENDING_BYTES
     if plan.synchronous:
         resolve_specs(outputs)
     return outputs
@@ -68,14 +68,14 @@ def _prepare(
     return values, values[0].record
 
 
-def receive(context: Context, code: bytes, kind: Kind, shipment: Shipment) -> Value:
+def receive(context: Context, code: bytes, kind: Kind, transfer: Transfer) -> Value:
     """Commits an op whose value is behind an object reference."""
     (value,), record = _prepare(context, code, [kind], [None])
     members = kind.queue.members
 
     def deliver() -> None:
         for member in members:
-            member.receive(record, shipment)
+            member.receive(record, transfer)
 
     value.runtime.sender.post(deliver)
     return value
@@ -94,7 +94,7 @@ def _copy_on(plan: Plan, source: Value, keep: bool) -> Value:
 
 def _move(plan: Plan, source: Value) -> Value:
     origin, sender = source.kind, source.runtime.sender
-    kind = kind_of(source.runtime, origin.spec, plan.queue, origin.deliberate, False, origin.from_shape)
+    kind = kind_of(source.runtime, origin.spec, plan.queue, origin.user_placed, False, origin.from_shape)
     if origin.host_data and type(data := source.record[OPERANDS]) is bytes:  # the client still has the data
         step = Step.decode(source.record[STEP])._replace(device=plan.queue.device)
         (copy,), record = _prepare(source.context, step.encode(), [kind], [data])
@@ -122,35 +122,37 @@ def route(
     sender, members = context._runtime.sender, kind.queue.members
     directions = [direction_between(origin.is_gpu, m.is_gpu) for m, (origin, _) in zip(members, sources, strict=True)]
     codes = [
-        _arrival(kind.spec, kind.queue.device, kind.on_host, origin.device, origin is not member and way, purpose, site)
+        _receive_step(
+            kind.spec, kind.queue.device, kind.on_host, origin.device, origin is not member and way, purpose, site
+        )
         for member, (origin, _), way in zip(members, sources, directions, strict=True)
     ]
     (value,), record = _prepare(context, codes[0], [kind], [sources[0][1]])
 
     def deliver() -> None:
-        shipments: dict[tuple[DeviceQueue, int], Shipment] = {}
+        transfers: dict[tuple[DeviceQueue, int], Transfer] = {}
         for member, source, direction in zip(members, sources, directions, strict=True):
-            if source[0] is not member and source not in shipments:
-                shipments[source] = (
+            if source[0] is not member and source not in transfers:
+                transfers[source] = (
                     sender.export(*source, direction, nbytes)
                     if uploaded is None
-                    else Shipment(uploaded, nbytes, is_upload=True)
+                    else Transfer(uploaded, nbytes, is_upload=True)
                 )
         for member, (origin, id), code in zip(members, sources, codes, strict=True):
             if origin is member:
                 member.append((member.index, code, record[OUTPUT], id))
             else:
-                member.receive((member.index, code, record[OUTPUT], id), shipments[origin, id])
+                member.receive((member.index, code, record[OUTPUT], id), transfers[origin, id])
 
-    if len(sender.log) > sender.attention:
-        sender.attend()
+    if len(sender.log) > sender.log_limit:
+        sender.wake_or_wait()
     sender.log.append(deliver)  # queued for the next batch, which then also has the ops that use the value
-    sender.attention -= _PENDING_ROUTE
+    sender.log_limit -= _PENDING_ROUTE
     return value
 
 
 @lru_cache(maxsize=4096)
-def _arrival(
+def _receive_step(
     spec: Spec, device: str, on_host: bool, origin: str, direction: str | Literal[False], purpose: str, site: Site
 ) -> bytes:
     """The step that receives a value or, without a direction, gives one that is there already another id."""

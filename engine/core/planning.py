@@ -103,13 +103,13 @@ def make_plan(
     queues = [kind.queue for kind in operands if isinstance(kind, Kind)]
     queue: DeviceQueue
     if (group := placing.group_for(runtime, op, queues, pinned, scope.device)) is not None:
-        queue, reason, deliberate = group, "once on each component of the parallel device", True
+        queue, reason, user_placed = group, "once on each component of the parallel device", True
     else:
-        queue, reason, deliberate = _place(runtime, question._replace(pinned=pinned), data, device, scope, site)
+        queue, reason, user_placed = _place(runtime, question._replace(pinned=pinned), data, device, scope, site)
     from_shape = op.host_result or _is_shape_arithmetic(op, operands, outputs)
 
     plan = Plan()
-    plan.kinds = [kind_of(runtime, spec, queue, deliberate, op.host_data, from_shape) for spec in outputs]
+    plan.kinds = [kind_of(runtime, spec, queue, user_placed, op.host_data, from_shape) for spec in outputs]
     on_host = all(kind.on_host for kind in plan.kinds) and not (op.kernels or op.drive)
     on_host |= group is not None and placing.needs_host(runtime, group, question)
     custom = _send_kernel(runtime, op, queue)
@@ -132,7 +132,7 @@ def make_plan(
     )
     plan.queue, plan.queue_index = queue, queue.index
     plan.moves = {
-        position: position < len(operands) - len(late) and _judge_move(runtime, op, kind, queue)
+        position: position < len(operands) - len(late) and _check_copy_policy(runtime, op, kind, queue)
         for position, kind in enumerate(operands)
         if isinstance(kind, Kind) and kind.queue is not queue
     }
@@ -154,7 +154,7 @@ def _is_shape_arithmetic(op: Op, operands: Sequence[Kind | type], outputs: tuple
 
 
 def _send_kernel(runtime: Runtime, op: Op, queue: DeviceQueue) -> str | None:
-    """Queues an op's own kernel for the next batch, to stay on the device for as long as the op lives. Returns its key."""
+    """Queues an op's own kernel, which stays on the device for as long as the op lives. Returns its key."""
     if op.kernels is None:
         return None
     if op not in queue.kernel_keys:
@@ -212,20 +212,20 @@ def _pinned(device: Any) -> DeviceName | None:
 def _place(
     runtime: Runtime, question: Question, data: list[Kind], device: Any, scope: Scope, site: Site
 ) -> tuple[DeviceQueue, str, bool]:
-    """The op's device, the reason for it, and whether a scope or `device=` chose it."""
+    """The op's device, the reason for it, and whether the user chose it."""
     votes: Counter[str] = Counter()
     for kind in data:
-        if kind.deliberate:
+        if kind.user_placed:
             votes[kind.queue.device] += kind.spec.nbytes
-    deliberate = True
+    user_placed = True
     if device is not None:
-        deliberate = not isinstance(device, Beside) or device.kind.deliberate
+        user_placed = not isinstance(device, Beside) or device.kind.user_placed
     elif scope.device is not None:
         question = question._replace(scope=scope.device)
     elif votes:
         question = question._replace(inputs_on=parse_name(max(votes, key=votes.__getitem__)))
     else:
-        deliberate = False
+        user_placed = False
     placement = runtime.place(question)
     if placement.device is None:
         raise InvalidArgumentError(f"cannot be placed: {placement.reason}", question.op)
@@ -233,7 +233,7 @@ def _place(
         runtime.warned_of_unused_gpus = True
         warnings.warn_explicit(placement.warning, UserWarning, site.filename, site.lineno)
     reason = "beside the value that it belongs to" if isinstance(device, Beside) else placement.reason
-    return runtime.queue(str(placement.device)), reason, deliberate
+    return runtime.queue(str(placement.device)), reason, user_placed
 
 
 def _dtype_names(specs: Sequence[Spec]) -> frozenset[str]:
@@ -248,10 +248,10 @@ def warn_of_moves(plan: Plan, operands: Sequence[Any]) -> None:
         warnings.warn_explicit(message, UserWarning, step.site.filename, step.site.lineno)
 
 
-def _judge_move(runtime: Runtime, op: Op, kind: Kind, target: DeviceQueue) -> bool:
+def _check_copy_policy(runtime: Runtime, op: Op, kind: Kind, target: DeviceQueue) -> bool:
     """Applies the copy policy to an input on another device: raises, or says whether to warn."""
     policy = runtime.options.device_policy
-    if op.copies or op.prejudged or policy == "silent" or (kind.host_data and not kind.deliberate):
+    if op.copies or op.policy_applied or policy == "silent" or (kind.host_data and not kind.user_placed):
         return False
     if policy == "explicit":
         raise InvalidArgumentError(

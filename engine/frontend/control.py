@@ -7,7 +7,7 @@ from eagre.engine.base.waits import waits
 from eagre.engine.client.queues import Cancellation
 from eagre.engine.client.sender import Sender
 from eagre.engine.runtime.context import context
-from eagre.engine.runtime.requests import settle
+from eagre.engine.runtime.requests import wait_for_pending
 
 
 @waits("async_wait")
@@ -16,7 +16,7 @@ def async_wait(timeout: float | None = None) -> None:
     deadline, runtime = Deadline(timeout), context()._started
     if runtime is None:
         return
-    failure, count = settle(runtime, deadline)
+    failure, count = wait_for_pending(runtime, deadline)
     if failure is not None:
         raise _with_count(failure.surface(), count - 1)  # in no local, which would tie it to its traceback
 
@@ -31,7 +31,7 @@ def async_clear_error() -> None:
     """Forgets the failures of all ops so far, and gives variables back their last good values."""
     current = context()
     if (runtime := current._started) is not None:
-        runtime.distrust_copies()
+        runtime.invalidate_copies()
         runtime.ask(events.FailuresCleared(runtime.client, next(runtime.sender.ids)))
         for reference in current._variables.valuerefs():
             if (variable := reference()) is not None:
@@ -42,7 +42,7 @@ def cancel() -> None:
     """Cancels the ops that have not started. Reading their results raises `CancelledError`."""
     if (runtime := context()._started) is not None:
         below = next(runtime.sender.ids)
-        runtime.distrust_copies()
+        runtime.invalidate_copies()
         runtime.sender.run(lambda: _note_cancellation(runtime.sender, below))
         runtime.ask(events.CancelAsked(runtime.client, below))
 

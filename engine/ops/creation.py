@@ -76,7 +76,7 @@ def _converted(x: Tensor, dtype: DType | None, device: Device, copy: bool | None
     result = x if type(x) is Tensor and not copy else Tensor._around(value)
     if dtype is not None:
         result = numerics.astype(result, dtype, copy=False)
-    if device is not None and not (device == result.device and result._value.kind.deliberate):
+    if device is not None and not (device == result.device and result._value.kind.user_placed):
         result = result.to_device(device)
     if copy is False and (result.device != x.device or result.dtype != x.dtype):
         raise ValueError("copy=False is impossible: the dtype or the device must change")

@@ -9,17 +9,9 @@ import numpy as np
 from eagre.devices.kernels.indexing import OPERAND
 from eagre.devices.protocol.dtypes import int64, promote
 from eagre.devices.protocol.specs import Shape, Spec
+from eagre.engine.base import rules
 from eagre.engine.base.op import Op
-from eagre.engine.base.rules import (
-    agree,
-    axis_in,
-    broadcast,
-    check_broadcasts_to,
-    product,
-    require_integers,
-    require_rank,
-    resized,
-)
+from eagre.engine.base.rules import agree, axis_in, broadcast, product, resized
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation
@@ -150,7 +142,7 @@ def _getitem(x: Spec, *operands: Spec, pattern: tuple[Any, ...]) -> Spec:
 
 def _setitem(x: Spec, value: Spec, *operands: Spec, pattern: tuple[Any, ...]) -> Spec:
     target = _indexed_shape(x.shape, pattern, operands)
-    check_broadcasts_to(value.shape, (1,) * (value.ndim - len(target)) + target)
+    rules.check_broadcasts_to(value.shape, (1,) * (value.ndim - len(target)) + target)
     return x
 
 
@@ -159,7 +151,7 @@ SETITEM = Op("setitem", _setitem, scalars="immediate", data=2)
 
 
 def _take(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
-    require_integers(indices, "indices")
+    rules.require_integers(indices, "indices")
     shape = (product(x.shape),) if axis is None else x.shape
     axis = axis_in(axis or 0, len(shape))
     return Spec(x.dtype, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
@@ -174,7 +166,7 @@ def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> T
 
 
 def _take_along_axis(x: Spec, indices: Spec, *, axis: int) -> Spec:
-    require_integers(indices, "indices")
+    rules.require_integers(indices, "indices")
     if x.ndim != indices.ndim:
         raise ValueError(f"the tensor and the indices differ in rank: {x.shape} and {indices.shape}")
     return Spec(x.dtype, broadcast(resized(x.shape, axis, 1), indices.shape))
@@ -204,9 +196,9 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
 
 
 def _scatter_add(x: Spec, indices: Spec, updates: Spec) -> Spec:
-    require_rank(x, 1)
-    require_integers(indices, "indices")
-    check_broadcasts_to(updates.shape, indices.shape + x.shape[1:])
+    rules.require_rank(x, 1)
+    rules.require_integers(indices, "indices")
+    rules.check_broadcasts_to(updates.shape, indices.shape + x.shape[1:])
     given = promote((x.dtype, updates.dtype)) if isinstance(updates.dtype, type) else updates.dtype
     if not np.can_cast(given, x.dtype, "same_kind"):
         raise TypeError(f"{updates} cannot be added into {x} without loss; cast one with eg.astype")

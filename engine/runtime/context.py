@@ -225,7 +225,7 @@ class Context:
 current_context: ContextVar[Context | None] = ContextVar("eagre_context", default=None)
 _default: Context | None = None
 _default_lock = threading.Lock()
-_visited: Callable[[], Context | None] | None = None  # in a Ray worker, that of the last tensor passed in
+_task_context: Callable[[], Context | None] | None = None  # in a Ray worker, that of the last tensor passed in
 
 
 def context() -> Context:
@@ -233,13 +233,13 @@ def context() -> Context:
 
     In a Ray task or actor that was passed a tensor, the default one has the caller's devices.
     """
-    return current_context.get() or (_visited and _visited()) or _default or _default_context({})
+    return current_context.get() or (_task_context and _task_context()) or _default or _default_context({})
 
 
-def visit(visited: Callable[[], Context | None]) -> None:
-    """Whenever `visited` gives a context, that takes the place of the default one."""
-    global _visited
-    _visited = visited
+def set_task_context(find: Callable[[], Context | None]) -> None:
+    """Whenever `find` gives a context, that takes the place of the default one."""
+    global _task_context
+    _task_context = find
 
 
 def _default_context(options: dict[str, Any]) -> Context:
@@ -257,8 +257,8 @@ def init(address: str | None = None, **options: Any) -> Context:
     """
     options["address"] = address
     wanted = make_options(options)
-    if _visited and (visited := _visited()):  # the caller of this task has chosen the options
-        return visited
+    if _task_context and (found := _task_context()):  # the caller of this task has chosen the options
+        return found
     default = _default_context(options)
     if default._started is None:  # only looked at so far, or its start failed
         if default._options == default._first_options or wanted != default._first_options:

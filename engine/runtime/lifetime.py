@@ -9,9 +9,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from eagre.actors import private_ray
-from eagre.devices.protocol.errors import DeadlineExceededError, FailedPreconditionError, UnavailableError
-from eagre.engine.base.deadlines import Deadline
-from eagre.engine.runtime.requests import settle, unread
+from eagre.devices.protocol.errors import DeadlineExceededError
+from eagre.engine.base.deadlines import NO_ANSWER, Deadline
+from eagre.engine.runtime.requests import unread, wait_for_pending
 from eagre.engine.runtime.runtime import Runtime
 
 GRACE_SECONDS = 10  # how long a closing context waits for pending ops, to learn of their failures
@@ -19,7 +19,7 @@ GRACE_SECONDS = 10  # how long a closing context waits for pending ops, to learn
 _logger = logging.getLogger("eagre")
 _runtimes: dict[weakref.ref[Any], Runtime] = {}  # by their context
 _dropped: SimpleQueue[weakref.ref[Any]] = SimpleQueue()
-_undertaker: threading.Thread | None = None
+_cleanup_thread: threading.Thread | None = None
 _forked_from_ray = False
 
 FORKED = (
@@ -34,11 +34,11 @@ def forked() -> bool:
 
 def watch(context: object, runtime: Runtime) -> None:
     """Ends the runtime once the context is dropped. The callback only queues: it may run anywhere."""
-    global _undertaker
+    global _cleanup_thread
     _runtimes[weakref.ref(context, _dropped.put)] = runtime
-    if _undertaker is None:
-        _undertaker = threading.Thread(target=_end_dropped, name="eagre-undertaker", daemon=True)
-        _undertaker.start()
+    if _cleanup_thread is None:
+        _cleanup_thread = threading.Thread(target=_end_dropped, name="eagre-cleanup", daemon=True)
+        _cleanup_thread.start()
         atexit.register(_end_all)  # after Ray's own handler was registered, so it runs before
 
 
@@ -63,14 +63,14 @@ def end_ray_if_unused() -> None:
 def _report_unread(runtime: Runtime) -> None:
     try:
         try:
-            failure, count = settle(runtime, Deadline(GRACE_SECONDS))
+            failure, count = wait_for_pending(runtime, Deadline(GRACE_SECONDS))
         except DeadlineExceededError:
             _logger.warning("eagre: ops still pending after %s s were abandoned", GRACE_SECONDS)
             failure, count = unread(runtime)
         if failure is not None:
             runtime.report_unread(failure, count)
-        runtime.host.close()
-    except (UnavailableError, FailedPreconditionError) as error:  # Ray or the scheduler is gone
+        runtime.guest_service.close()
+    except NO_ANSWER as error:  # Ray or the scheduler is gone
         _logger.info("eagre: the unread failures of a closing context are unknown: %s", error)
 
 

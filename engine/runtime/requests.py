@@ -14,7 +14,7 @@ from eagre.engine.runtime.runtime import Runtime
 
 _READS = ("fetch", "describe")
 _CONTROL_SECONDS = 0.05
-_PROMPT_SECONDS = 0.003
+_QUICK_READ_SECONDS = 0.003
 _ATTEMPTS = 20  # in case it is the request itself that kills the device
 
 # A notebook puts here what shows a long wait's progress: an object to `update()` and `close()`, or `None`.
@@ -34,7 +34,7 @@ def request_one(runtime: Runtime, queue: DeviceQueue, request: Request, deadline
     """One device's answer, as quickly as can be."""
     sender = runtime.sender
     call = sender.send_inline(queue, request) or sender.run(lambda: sender.send(queue, request))
-    answer = runtime.cluster.guarded(call.reply.get_small, min(_PROMPT_SECONDS, deadline.remaining()))
+    answer = runtime.cluster.guarded(call.reply.get_small, min(_QUICK_READ_SECONDS, deadline.remaining()))
     if answer is None:
         sender.fallbacks["quick read", "the answer was late, large or empty"] += 1
         return raise_failure(_answer(runtime, call, request, deadline))
@@ -67,7 +67,7 @@ def _answer(runtime: Runtime, call: Call, request: Request, deadline: Deadline) 
             return _wait(runtime, call, request, deadline)
         except UnavailableError as error:
             cause = error.message
-        if (loss := runtime.mourn(call, cause)) is not None:
+        if (loss := runtime.handle_death(call, cause)) is not None:
             return loss
         call = sender.run(lambda: sender.send(queue, request))
     raise UnavailableError(f"{queue.device} died {_ATTEMPTS} times before it could answer ({cause})")
@@ -107,10 +107,10 @@ def is_ready(runtime: Runtime, queue: DeviceQueue, id: int) -> bool:
     except TimeoutError:
         return False
     except UnavailableError as error:
-        return runtime.mourn(call, error.message) is not None
+        return runtime.handle_death(call, error.message) is not None
 
 
-def settle(runtime: Runtime, deadline: Deadline = FOREVER) -> tuple[Failure | None, int]:
+def wait_for_pending(runtime: Runtime, deadline: Deadline = FOREVER) -> tuple[Failure | None, int]:
     """Waits for all pending ops. Returns the earliest unread failure, and how many there are."""
     queues = runtime.sender.run(lambda: [queue for queue in runtime.sender.queues if queue.active])
     for unreported in request_all(runtime, [(queue, Request("settle")) for queue in queues], deadline):

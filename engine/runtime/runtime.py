@@ -22,7 +22,7 @@ from eagre.devices.protocol.passed_tensors import ContextHandle
 from eagre.engine.base.deadlines import FOREVER, Deadline
 from eagre.engine.base.options import Options
 from eagre.engine.client.device_manager import DeviceManager
-from eagre.engine.client.host import Host
+from eagre.engine.client.guest_service import GuestService
 from eagre.engine.client.queues import Call, DeviceQueue, Group
 from eagre.engine.client.recovery.supervisor import Supervisor
 from eagre.engine.client.scheduler_link import SchedulerLink
@@ -56,8 +56,8 @@ class Runtime:
         self._queues: dict[str, DeviceQueue] = {}
         self._queue_lock = threading.Lock()
         self._connect()
-        self.host = Host(self.sender, self.scheduler, self.queue, self.report_unread)
-        self.supervisor.chores.append(self.host.survey)
+        self.guest_service = GuestService(self.sender, self.scheduler, self.queue, self.report_unread)
+        self.supervisor.periodic_jobs.append(self.guest_service.periodic_check)
         self.sender.start(self.supervisor)
         failures.read_listeners[self.client] = self._note_read
         failures.usage_describers[self.client] = partial(describe_usage, self.sender)  # noqa: F821
@@ -124,12 +124,12 @@ class Runtime:
         """Sends the scheduler an event, after the ops so far, and waits for the answer."""
         return self.scheduler.ask(event, deadline)
 
-    def mourn(self, call: Call, cause: str) -> Failure | None:
+    def handle_death(self, call: Call, cause: str) -> Failure | None:
         """Deals with the death that ended a call. Returns why the device's values are lost, unless they are rebuilt."""
-        return self.sender.run(lambda: self.supervisor.mourn(call, cause))
+        return self.sender.run(lambda: self.supervisor.handle_death(call, cause))
 
     def share(self) -> ContextHandle:
-        self.host.is_shared = True
+        self.guest_service.is_shared = True
         return ContextHandle(self.cluster.address, self.client, self.options)
 
     def report_unread(self, failure: Failure, count: int, where: str = "") -> None:
@@ -145,13 +145,13 @@ class Runtime:
         self.sender.abandon(reason)
         self.cluster.abandon(reason)
 
-    def distrust_copies(self) -> None:
+    def invalidate_copies(self) -> None:
         self.copies_from = next(self.sender.ids)
 
     def _note_read(self, failure: Failure) -> None:
-        self.distrust_copies()
+        self.invalidate_copies()
         self.sender.post(lambda: self.scheduler.tell(events.FailureRead(failure.client, failure.id)))
 
     def _note_change(self) -> None:
-        self.distrust_copies()
+        self.invalidate_copies()
         self._forget_plans()

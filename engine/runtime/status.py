@@ -12,7 +12,7 @@ from eagre.engine.client.queues import Call
 from eagre.engine.runtime.requests import control
 from eagre.engine.runtime.runtime import Runtime
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _HEADER = ("device", "node", "state", "pid", "queued", "memory", "restarts")
 _TONES: dict[str, html.Tone] = {"running": "good", "not answering": "busy", "rebuilding": "busy", "dead": "bad"}
 
@@ -61,7 +61,7 @@ def status(runtime: Runtime) -> Status:
     runtime.refresh_devices()
     queues = runtime.sender.run(lambda: [queue for queue in runtime.sender.queues if queue.active])
     calls = {queue.device: control(runtime, queue, "health") for queue in queues}
-    deadline = Deadline(_PATIENCE_SECONDS)
+    deadline = Deadline(_TIMEOUT_SECONDS)
     table = Status(_row(runtime, info, calls.get(name), deadline) for name, info in runtime.devices.items())
     table.scheduler_restarts = runtime.scheduler.restarts
     return table
@@ -78,7 +78,7 @@ def _row(runtime: Runtime, info: DeviceInfo, call: Call | None, deadline: Deadli
     except DeadlineExceededError:
         return row._replace(state="not answering")
     except UnavailableError as error:
-        lost = runtime.mourn(call, error.message)
+        lost = runtime.handle_death(call, error.message)
         return row._replace(state="dead" if lost else "rebuilding", restarts=call.queue.epoch)
     queued = runtime.sender.run(lambda: len(call.queue.in_flight.unfinished()))
     return row._replace(state="running", pid=health["pid"], queued=queued, memory=health["current"])

@@ -8,7 +8,7 @@ from eagre.devices.protocol.instructions import OUTPUT, Record
 from eagre.devices.protocol.names import parse_name
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.client.queues import Call, DeviceQueue
-from eagre.engine.client.sender import Lease
+from eagre.engine.client.sender import WeakValue
 from eagre.engine.runtime.context import Context
 from eagre.engine.runtime.runtime import Runtime
 
@@ -21,14 +21,14 @@ class Kind:
 
     spec: Spec
     queue: DeviceQueue
-    deliberate: bool  # placed by a device scope or `device=`, or computed from such a value
+    user_placed: bool  # placed by a device scope or `device=`, or computed from such a value
     host_data: bool  # a constant from the caller
     from_shape: bool  # a shape, or integer arithmetic on shapes and constants
 
     @property
-    def whereabouts(self) -> tuple[DeviceQueue, bool, bool, bool]:
+    def traits(self) -> tuple[DeviceQueue, bool, bool, bool]:
         """All but its spec."""
-        return self.queue, self.deliberate, self.host_data, self.from_shape
+        return self.queue, self.user_placed, self.host_data, self.from_shape
 
     @property
     def on_host(self) -> bool:
@@ -40,7 +40,7 @@ class Kind:
         return str(parse_name(self.queue.device)._replace(type="CPU", number=0)) if self.on_host else self.queue.device
 
     def with_spec(self, runtime: Runtime, spec: Spec) -> "Kind":
-        return kind_of(runtime, spec, *self.whereabouts)
+        return kind_of(runtime, spec, *self.traits)
 
 
 def kind_of(runtime: Runtime, *traits: Any) -> Kind:
@@ -82,10 +82,10 @@ class Value:
     def record(self) -> Record:
         """The record of the op that made it, which outlives the log."""
         sender = self.runtime.sender
-        lease = sender.live.get(self.id)
-        if lease is None:
+        weak = sender.live.get(self.id)
+        if weak is None:
             raise FailedPreconditionError(str(sender.closed))
-        return lease.record
+        return weak.record
 
 
 def new_value(context: Context, runtime: Runtime, kind: Kind, record: Record) -> Value:
@@ -96,6 +96,6 @@ def new_value(context: Context, runtime: Runtime, kind: Kind, record: Record) ->
     value.runtime = runtime
     sender = runtime.sender
     value.id = id = record[OUTPUT]
-    sender.live[id] = lease = Lease(value, sender.note_drop)
-    lease.record = record
+    sender.live[id] = weak = WeakValue(value, sender.note_drop)
+    weak.record = record
     return value

@@ -21,8 +21,8 @@ from eagre.engine.runtime.scope import entered
 from eagre.engine.runtime.value import Value
 from eagre.engine.transforms.parallel import ops
 
-_PATIENCE_SECONDS = 1.0
-_GLANCE_SECONDS = 0.02
+_TIMEOUT_SECONDS = 1.0
+_SHORT_WAIT_SECONDS = 0.02
 _START_SECONDS = 10.0
 _COMPONENTS = 8  # shown of a parallel tensor
 _ITEMS_OF_A_COMPONENT = 100  # of a larger one, only the edges are shown
@@ -84,11 +84,11 @@ def _contents(tensor: Tensor) -> tuple[str, str]:
     device = value.kind.queue.device
     _await_start(value)
     # Or a list of a hundred pending tensors would take a hundred waits to print.
-    hurried = time.monotonic() - _gave_up.get(device, -np.inf) < _PATIENCE_SECONDS
+    hurried = time.monotonic() - _gave_up.get(device, -np.inf) < _TIMEOUT_SECONDS
     try:
         with entered(None, False, None):  # no trace, gradient or device scope applies to this
             show = _components if type(value.kind.queue) is Group else _items
-            return "ready", show(Tensor._around(value), Deadline(_GLANCE_SECONDS if hurried else _PATIENCE_SECONDS))
+            return "ready", show(Tensor._around(value), Deadline(_SHORT_WAIT_SECONDS if hurried else _TIMEOUT_SECONDS))
     except DeadlineExceededError:
         _gave_up[device] = time.monotonic()
         raise

@@ -21,7 +21,7 @@ from eagre.engine.tools.notebook_progress import Screen
 _GRACE_SECONDS = 0.1  # enough for the quick ops at the end of a cell, and too short to notice
 _SCHEDULER_SECONDS = 5
 _NOTEBOOK = {"IPython", "dateutil", "ipykernel", "jupyter_client", "traitlets", "zmq"}  # they show progress
-_PLUMBING = sys.stdlib_module_names | {"numpy", "optree", "ray"} | _NOTEBOOK
+_HIDDEN_PACKAGES = sys.stdlib_module_names | {"numpy", "optree", "ray"} | _NOTEBOOK
 
 # Reported failures stay unread, so that whether `async_wait` raises does not depend on where a cell ends.
 _reported: WeakKeyDictionary[Runtime, frozenset[int]] = WeakKeyDictionary()
@@ -57,9 +57,10 @@ def _report_unread(result: Any) -> None:
 
 def _report(runtime: Runtime, grace: Deadline) -> None:
     with suppress(DeadlineExceededError):  # what fails later is reported after a later cell
-        requests.settle(runtime, grace)
+        requests.wait_for_pending(runtime, grace)
     known = _reported.get(runtime, frozenset())
-    failure, _reported[runtime] = runtime.ask(events.NewsAsked(runtime.client, known), Deadline(_SCHEDULER_SECONDS))
+    question = events.NewFailuresAsked(runtime.client, known)
+    failure, _reported[runtime] = runtime.ask(question, Deadline(_SCHEDULER_SECONDS))
     if failure is not None:
         print(f"eagre: {failure.as_unread(len(_reported[runtime] - known))}", file=sys.stderr)
 
@@ -92,7 +93,7 @@ def _without_eagre(traceback: TracebackType | None) -> TracebackType | None:
     kept, inside = [], False
     while traceback is not None:
         package = str(traceback.tb_frame.f_globals.get("__name__")).partition(".")[0]
-        inside = package == "eagre" or (inside and package in _PLUMBING)
+        inside = package == "eagre" or (inside and package in _HIDDEN_PACKAGES)
         if not inside:
             kept.append(traceback)
         traceback = traceback.tb_next

@@ -50,7 +50,7 @@ class Variable(Tensor):
         variable._settle(probe._value, Spec(dtype, arguments.static_shape(shape)))
         return variable
 
-    def _settle(self, beside: Value, spec: Spec) -> None:
+    def _settle(self, beside: Value, spec: Spec) -> None:  # released pickles call it by this name
         self._owner, self._home = beside.context, beside.kind.with_spec(beside.runtime, spec)
         self._current = self._good = None
         self._lock = self._owner._assigning

@@ -156,7 +156,7 @@ def test_a_failed_call_on_a_parallel_device_is_called_off_once(state):
         state.handle(events.DeviceStarted(device, 0, handle))
     first, second = (replace(failure(id), call=7) for id in (8, 9))
     *commands, _ = state.handle(events.OpsFailed((failure(3), first)))
-    assert commands == [events.CallOff(0, first), events.CallOff(1, first)]
+    assert commands == [events.StopCall(0, first), events.StopCall(1, first)]
     assert state.handle(events.OpsFailed((second,))) == [events.Answer({3, 8, 9})]
     assert len(state.handle(events.OpsFailed((replace(first, client="b"),)))) == 3
 
@@ -164,17 +164,17 @@ def test_a_failed_call_on_a_parallel_device_is_called_off_once(state):
 def test_a_dead_device_is_replaced_once_however_often_its_death_is_reported(state):
     death = events.DeviceDied(LOCAL[0], 0)
     state.handle(events.DeviceStarted(LOCAL[0], 0, "old"))
-    assert answer(state, death) == answer(state, death) == events.Verdict(1)
+    assert answer(state, death) == answer(state, death) == events.RestartDecision(1)
     assert state.handle(events.CancelAsked("a", 9)) == []
     state.handle(events.DeviceStarted(LOCAL[0], 1, "new"))
-    assert answer(state, death) == events.Verdict(1)
+    assert answer(state, death) == events.RestartDecision(1)
     assert state.handle(events.CancelAsked("a", 9)) == [events.CancelWork("new", "a", 9)]
 
 
 def test_a_device_is_given_up_only_after_many_deaths_in_a_row_without_progress(state):
-    fruitless = [True] * (events.MAX_FRUITLESS - 1) + [False] + [True] * events.MAX_FRUITLESS
-    verdicts = [answer(state, events.DeviceDied(LOCAL[0], *death)) for death in enumerate(fruitless)]
-    assert [verdict.hopeless for verdict in verdicts] == [False] * (len(fruitless) - 1) + [True]
+    no_progress = [True] * (events.MAX_FAILED_RESTARTS - 1) + [False] + [True] * events.MAX_FAILED_RESTARTS
+    verdicts = [answer(state, events.DeviceDied(LOCAL[0], *death)) for death in enumerate(no_progress)]
+    assert [decision.give_up for decision in verdicts] == [False] * (len(no_progress) - 1) + [True]
 
 
 def test_a_lost_device_moves_to_the_node_with_most_room_and_a_gpu_to_a_free_card():
@@ -188,10 +188,10 @@ def test_a_lost_device_moves_to_the_node_with_most_room_and_a_gpu_to_a_free_card
         return nodes.DeviceInfo(parse_name(name), node, simulated=False, share=1)
 
     cpu, gpu = device(gone, "CPU:0"), device(gone, "GPU:0")
-    assert nodes.new_home(cpu, 10, [small, large], []).node == large
-    assert nodes.new_home(cpu, 10, [small, large], [(device(large, "CPU:0"), 95)]).node == small
-    assert nodes.new_home(cpu, 101, [small, large], []) is None
+    assert nodes.choose_node(cpu, 10, [small, large], []).node == large
+    assert nodes.choose_node(cpu, 10, [small, large], [(device(large, "CPU:0"), 95)]).node == small
+    assert nodes.choose_node(cpu, 101, [small, large], []) is None
     used = [(device(small, "GPU:1"), 0)]
-    moved = nodes.new_home(gpu, 10**12, [small, large], used)
+    moved = nodes.choose_node(gpu, 10**12, [small, large], used)
     assert (moved.name, moved.node, moved.card_number) == (gpu.name, small, 0)
-    assert nodes.new_home(gpu, 0, [small, large], [*used, (moved, 0)]) is None
+    assert nodes.choose_node(gpu, 0, [small, large], [*used, (moved, 0)]) is None

@@ -13,15 +13,10 @@ from typing import Any, NamedTuple
 
 from eagre.devices.memory.allocator import format_bytes
 from eagre.devices.protocol import variants
-from eagre.devices.protocol.errors import (
-    CancelledError,
-    FailedPreconditionError,
-    ResourceExhaustedError,
-    UnavailableError,
-)
+from eagre.devices.protocol.errors import CancelledError, ResourceExhaustedError
 from eagre.devices.protocol.instructions import Request
 from eagre.devices.server.snapshots import Known, Snapshot, View
-from eagre.engine.base.deadlines import wait_for
+from eagre.engine.base.deadlines import NO_ANSWER, wait_for
 from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.client.sender import Sender
@@ -29,7 +24,7 @@ from eagre.engine.client.sender import Sender
 MAX_PINNED_BYTES = 2 << 30
 _STORE_SHARE = 4  # the log, the checkpoint and the next checkpoint may each fill this part of the object store
 _BUSY_SECONDS = 300  # of work between checkpoints, and so about the most that a replay repeats
-_PATIENCE_SECONDS = 10  # one slow device holds up a caller with a full log no longer than this
+_TIMEOUT_SECONDS = 10  # one slow device holds up a caller with a full log no longer than this
 _MAX_DEATHS = 8  # if saving the values is what kills a device, they are given up
 _logger = logging.getLogger("eagre")
 
@@ -55,29 +50,29 @@ class Checkpoints:
         self._sender, self._manager, self._keeps_values = sender, manager, keeps_values
         self._attempt: Attempt | None = None
         self._deaths: Counter[DeviceQueue] = Counter()  # during attempts, since the last that succeeded
-        self._resting = False  # after a failed attempt, until the next health check has looked for its cause
+        self._paused = False  # after a failed attempt, until the next health check has looked for its cause
         self._uploads: dict[DeviceQueue, frozenset[int]] = {}  # the keys in the checkpoint that are uploads
         self._busy = 0.0
         self._warned = False
         self.pinned_budget = MAX_PINNED_BYTES
 
-    def survey(self, elapsed: float) -> None:
+    def periodic_check(self, elapsed: float) -> None:
         """Updates the sizes and times that are too slow to measure after every batch."""
-        sender, self._resting = self._sender, False
+        sender, self._paused = self._sender, False
         if self._keeps_values and any(queue.in_flight.calls for queue in sender.queues):
             self._busy += elapsed
         if sender.history.recent:
             sender.history.measure(sender.cluster.sizes)
             self.pinned_budget = min(MAX_PINNED_BYTES, self._manager.store_bytes() // _STORE_SHARE)
 
-    def tend(self) -> None:
-        if not (self._attempt or self._resting) and (self._fullness() > 1 / 2 or self._busy > _BUSY_SECONDS):
+    def poll(self) -> None:
+        if not (self._attempt or self._paused) and (self._fullness() > 1 / 2 or self._busy > _BUSY_SECONDS):
             self.begin()
 
-    def blocker(self) -> Callable[[], None] | None:
+    def backpressure(self) -> Callable[[], None] | None:
         """A pause for the caller, while the log is nearly full and its cut is under way."""
         attempt = self._attempt
-        if attempt and self._fullness() > 3 / 4 and time.monotonic() < attempt.began + _PATIENCE_SECONDS:
+        if attempt and self._fullness() > 3 / 4 and time.monotonic() < attempt.began + _TIMEOUT_SECONDS:
             return partial(time.sleep, 0.005)
         return None
 
@@ -99,11 +94,11 @@ class Checkpoints:
         room = self._room() // max(len(queues), 1)
         parts = [self._ask(queue, room if self._deaths[queue] < _MAX_DEATHS else 0) for queue in queues]
         self._attempt = Attempt(len(sender.history.recent), parts, time.monotonic())
-        sender.cluster.in_background(partial(self._secure, self._attempt))
+        sender.cluster.in_background(partial(self._copy_snapshots, self._attempt))
 
     def abandon(self, dead: DeviceQueue) -> None:
         """Drops the attempt after a device's death. The last checkpoint and the log remain valid."""
-        self._deaths[dead] += self._attempt is not None or self._resting
+        self._deaths[dead] += self._attempt is not None or self._paused
         self._attempt = None
 
     def _room(self) -> int:
@@ -112,10 +107,10 @@ class Checkpoints:
     def _ask(self, queue: DeviceQueue, room: int) -> Part:
         history = self._sender.history
         uploads = {
-            id: shipment.ref
+            id: transfer.ref
             for segment in history.replayable(queue)
-            for id, shipment in segment.imports.items()
-            if shipment.is_upload
+            for id, transfer in segment.imports.items()
+            if transfer.is_upload
         }
         places = {}
         if (last := history.checkpoint.get(queue)) is not None:
@@ -125,7 +120,7 @@ class Checkpoints:
         kernels = {key: code for key, code in (queue.kernels | variants.shipped).items() if key in queue.defined}
         return Part(call, uploads, kernels)
 
-    def _secure(self, attempt: Attempt) -> None:
+    def _copy_snapshots(self, attempt: Attempt) -> None:
         """Copies the devices' buffers into objects of this process, on this node, which outlive any other."""
         snapshots: list[Snapshot] | None = []
         try:
@@ -136,7 +131,7 @@ class Checkpoints:
                 for key in list(snapshot.stored):
                     self._copy_here(snapshot.stored, key, attempt)
                 snapshots.append(snapshot)  # type: ignore[union-attr]
-        except (UnavailableError, CancelledError, FailedPreconditionError):  # a device died, or the context was closed
+        except (*NO_ANSWER, CancelledError):  # a device died, or the context was closed
             snapshots = None
         finally:
             self._sender.post(partial(self._complete, attempt, snapshots))
@@ -154,7 +149,7 @@ class Checkpoints:
             return
         self._attempt = None
         if snapshots is None or len(snapshots) < len(attempt.parts):
-            self._resting = True
+            self._paused = True
             return
         history, checkpoint = self._sender.history, {}
         for part, snapshot in zip(attempt.parts, snapshots, strict=True):
@@ -182,11 +177,11 @@ def _is_saved(view: object, snapshot: Snapshot) -> bool:
     return isinstance(view, View) and (view.key in snapshot.inline or view.key in snapshot.stored)
 
 
-def _merged(last: Snapshot | None, news: Snapshot, part: Part) -> Snapshot:
+def _merged(last: Snapshot | None, latest: Snapshot, part: Part) -> Snapshot:
     """A whole snapshot, from what a device found new and what is still alive of the last."""
     last = last or Snapshot({}, {}, {})
-    values = {id: view or last.values[id] for id, view in news.values.items()}
+    values = {id: view or last.values[id] for id, view in latest.values.items()}
     keys = {view.key for view in values.values() if isinstance(view, View)}
-    inline = {key: data for key, data in (last.inline | news.inline).items() if key in keys}
-    stored = {key: ref for key, ref in (last.stored | part.uploads | news.stored).items() if key in keys}
-    return Snapshot(values, inline, stored, news.unread, part.kernels)
+    inline = {key: data for key, data in (last.inline | latest.inline).items() if key in keys}
+    stored = {key: ref for key, ref in (last.stored | part.uploads | latest.stored).items() if key in keys}
+    return Snapshot(values, inline, stored, latest.unread, part.kernels)

@@ -24,7 +24,7 @@ def replay(sender: Sender, queue: DeviceQueue) -> None:
         cluster.call(queue.device, "restore", client, snapshot)
     for run in _runs(sender.history.replayable(queue)):
         export = run[-1].export
-        sources = sources_of({id: shipment for segment in run for id, shipment in segment.imports.items()})
+        sources = sources_of({id: transfer for segment in run for id, transfer in segment.imports.items()})
         message = Replay([segment.payload for segment in run], past, export is not None)
         reply = cluster.call(queue.device, "replay", client, message, sources)
         queue.in_flight.add(Call(queue, queue.in_flight, run[-1].number, reply, awaited=export is not None), 0, 0)
@@ -39,15 +39,15 @@ def renew_imports(sender: Sender, origin: DeviceQueue, *, for_good: bool) -> Non
     """Gives the devices that wait for a dead one's exports the new references or, `for_good`, tells them to fail."""
     renewals: dict[DeviceQueue, dict[int, Renewal]] = {}
     for segment in sender.history.recent:
-        for id, shipment in segment.imports.items():
-            if shipment.origin is origin:
-                shipment.renewable &= not for_good
+        for id, transfer in segment.imports.items():
+            if transfer.origin is origin:
+                transfer.renewable &= not for_good
                 if segment.number > segment.queue.in_flight.finished and segment.queue.started:
-                    renewals.setdefault(segment.queue, OrderedDict())[id] = Renewal(segment.number, shipment.source)
-    for shipment in (shipment for queue in sender.queues for shipment in queue.imports.values()):  # not yet sent
-        shipment.renewable &= not (for_good and shipment.origin is origin)
-    for queue, news in renewals.items():
-        sender.cluster.call(queue.device, "renew", sender.client, news)
+                    renewals.setdefault(segment.queue, OrderedDict())[id] = Renewal(segment.number, transfer.source)
+    for transfer in (transfer for queue in sender.queues for transfer in queue.imports.values()):  # not yet sent
+        transfer.renewable &= not (for_good and transfer.origin is origin)
+    for queue, imports in renewals.items():
+        sender.cluster.call(queue.device, "renew", sender.client, imports)
 
 
 def _runs(segments: Sequence[Segment]) -> Iterator[list[Segment]]:

@@ -19,7 +19,7 @@ from eagre.engine.client.sender import Sender
 if TYPE_CHECKING:
     from eagre.actors.cluster import Reply
 
-SURVEY_SECONDS = 0.09
+HEALTH_CHECK_SECONDS = 0.09
 _logger = logging.getLogger("eagre")
 
 
@@ -38,63 +38,63 @@ class Supervisor:
         self._sender, self._scheduler, self._manager, self._on_change = sender, scheduler, manager, on_change
         self.recovery = recovery
         self.checkpoints = Checkpoints(sender, manager, keeps_values=recovery)
-        self._setbacks: dict[InFlight, Reply] = {}  # whether the process before each new one fell short
-        self._surveyed = time.monotonic()
-        self.chores: list[Callable[[], None]] = []  # run at each health check
+        self._restart_reports: dict[InFlight, Reply] = {}  # whether the process before each new one fell short
+        self._last_check = time.monotonic()
+        self.periodic_jobs: list[Callable[[], None]] = []  # run at each health check
 
     def start(self, queue: DeviceQueue) -> None:
         self._manager.start(queue)
 
-    def tend(self, *, idle: bool) -> None:
+    def poll(self, *, idle: bool) -> None:
         """Called between batches. It asks Ray about replies only when `idle`, as that takes a core from a kernel."""
         for queue in self._sender.queues:
             if (last := queue.in_flight.retire(ask=idle)) is not None:
-                self._look_at(last)
-        if (elapsed := time.monotonic() - self._surveyed) >= SURVEY_SECONDS:
-            self._surveyed += elapsed
-            self._survey()
-            self.checkpoints.survey(elapsed)
-        self.checkpoints.tend()
+                self._check_reply(last)
+        if (elapsed := time.monotonic() - self._last_check) >= HEALTH_CHECK_SECONDS:
+            self._last_check += elapsed
+            self._check_health()
+            self.checkpoints.periodic_check(elapsed)
+        self.checkpoints.poll()
 
-    def blocker(self) -> Callable[[], object] | None:
-        return self.checkpoints.blocker()
+    def backpressure(self) -> Callable[[], object] | None:
+        return self.checkpoints.backpressure()
 
-    def _survey(self) -> None:
+    def _check_health(self) -> None:
         cluster = self._sender.cluster
         if cluster.scheduler_is_dead():
             self._scheduler.rebuild()
         for queue in self._sender.queues:
             if queue.started and cluster.device_is_dead(queue.device):  # a call to it fails with the cause
-                self._look_at(Call(queue, queue.in_flight, 0, cluster.call(queue.device, "health")))
-        for chore in self.chores:
-            chore()
+                self._check_reply(Call(queue, queue.in_flight, 0, cluster.call(queue.device, "health")))
+        for job in self.periodic_jobs:
+            job()
 
-    def _look_at(self, call: Call) -> None:
+    def _check_reply(self, call: Call) -> None:
         try:
             call.reply.get()
             call.note_answer()
         except UnavailableError as error:
-            self.mourn(call, error.message)
+            self.handle_death(call, error.message)
         except TimeoutError:
             pass
 
-    def mourn(self, call: Call, cause: str) -> Failure | None:
+    def handle_death(self, call: Call, cause: str) -> Failure | None:
         """Deals with the death that ended a call. Returns why the device's values are lost, unless they are rebuilt."""
         queue = call.queue
         if not call.is_stale:
             self.checkpoints.abandon(queue)
-            verdict = self._scheduler.ask(events.DeviceDied(queue.device, queue.epoch, self._was_fruitless(queue)))
+            decision = self._scheduler.ask(events.DeviceDied(queue.device, queue.epoch, self._made_no_progress(queue)))
             devices, moves = self._manager.devices, self._has_lost_its_node(queue)
             if not self.recovery or cause.startswith(NO_START):
-                self._give_up(queue, verdict.epoch, cause)
-            elif verdict.hopeless:
-                self._give_up(queue, verdict.epoch, f"it died again and again while it was being rebuilt: {cause}")
+                self._give_up(queue, decision.epoch, cause)
+            elif decision.give_up:
+                self._give_up(queue, decision.epoch, f"it died again and again while it was being rebuilt: {cause}")
             elif moves and not self._manager.relocate(queue):
-                self._give_up(queue, verdict.epoch, f"its node is gone, and no other has room for it: {cause}")
+                self._give_up(queue, decision.epoch, f"its node is gone, and no other has room for it: {cause}")
             else:
-                ours = (failure for failure in verdict.stopped if failure.client == self._sender.client)
+                ours = (failure for failure in decision.stopped if failure.client == self._sender.client)
                 queue.stopped |= {failure.stopped[1]: failure for failure in ours}
-                self._rebuild(queue, verdict.epoch, cause, moves)
+                self._rebuild(queue, decision.epoch, cause, moves)
             if self._manager.devices is not devices or call.in_flight.epoch in queue.losses:
                 self._on_change()
         return queue.losses.get(call.in_flight.epoch)
@@ -104,9 +104,9 @@ class Supervisor:
         self._manager.refresh()
         return queue.device not in self._manager.devices
 
-    def _was_fruitless(self, queue: DeviceQueue) -> bool:
+    def _made_no_progress(self, queue: DeviceQueue) -> bool:
         """Whether a replacement never started, or found that the process before it had not finished its replay."""
-        reply = self._setbacks.pop(queue.in_flight, None)
+        reply = self._restart_reports.pop(queue.in_flight, None)
         try:
             return reply is not None and reply.get()
         except (TimeoutError, UnavailableError):
@@ -115,9 +115,9 @@ class Supervisor:
     def _rebuild(self, queue: DeviceQueue, epoch: int, cause: str, moves: bool) -> None:
         where = f" on the node {self._manager.devices[queue.device].node.address}" if moves else ""
         _logger.warning("eagre: %s died, and its tensors are being rebuilt%s (%s)", queue.device, where, cause)
-        queue.succeed(epoch, moved=moves)
+        queue.restart(epoch, moved=moves)
         self._manager.start(queue)
-        self._setbacks[queue.in_flight] = self._sender.cluster.call(queue.device, "follows_a_setback")
+        self._restart_reports[queue.in_flight] = self._sender.cluster.call(queue.device, "follows_a_setback")
         replay(self._sender, queue)
         renew_imports(self._sender, queue, for_good=False)
 

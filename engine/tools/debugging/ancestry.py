@@ -26,7 +26,7 @@ def logged(sender: Sender) -> list[Segment]:
     return sender.run(flush)
 
 
-class Wiring:
+class LoggedStep:
     """A step as one device runs it: where in its records the inputs are, and on which devices."""
 
     __slots__ = ("count", "inputs", "queue", "step")
@@ -53,38 +53,38 @@ class Walk:
         """Without `past_overwrites`, what a variable held before an assignment is not behind its new value."""
         self._queues = {queue.device: queue for queue in sender.queues}
         self._past_overwrites = past_overwrites
-        self._wirings: dict[DeviceQueue, dict[bytes, Wiring]] = {queue: {} for queue in self._queues.values()}
+        self._logged_steps: dict[DeviceQueue, dict[bytes, LoggedStep]] = {queue: {} for queue in self._queues.values()}
         self.wanted: dict[DeviceQueue, set[int]] = {queue: set() for queue in self._queues.values()}
         for member in queue.members:
             self.wanted[member].add(id)
 
-    def wiring(self, queue: DeviceQueue, record: Record) -> Wiring:
-        known, code = self._wirings[queue], record[STEP]
+    def logged_step(self, queue: DeviceQueue, record: Record) -> LoggedStep:
+        known, code = self._logged_steps[queue], record[STEP]
         if code not in known:
-            known[code] = Wiring(Step.decode(code), queue, self._queues)
+            known[code] = LoggedStep(Step.decode(code), queue, self._queues)
         return known[code]
 
-    def through(self, segments: Sequence[Segment]) -> Iterator[tuple[Segment, Wiring, Record]]:
+    def through(self, segments: Sequence[Segment]) -> Iterator[tuple[Segment, LoggedStep, Record]]:
         """The latest op first. A move is sent after its source, so each op comes before its inputs."""
         wanted = self.wanted
         for segment in reversed(segments):
-            here, known = wanted[segment.queue], self._wirings[segment.queue]
+            here, known = wanted[segment.queue], self._logged_steps[segment.queue]
             for record in reversed(Batch.decode(segment.payload).entries) if here else ():
                 if type(record) is not tuple:
                     continue
-                wiring, id = known.get(record[STEP]) or self.wiring(segment.queue, record), record[OUTPUT]
-                inputs = wiring.inputs
-                if wiring.count == 1 and id in here:
+                logged_step, id = known.get(record[STEP]) or self.logged_step(segment.queue, record), record[OUTPUT]
+                inputs = logged_step.inputs
+                if logged_step.count == 1 and id in here:
                     here.remove(id)
-                elif wiring.count > 1 and not here.isdisjoint(outputs := range(id, id + wiring.count)):
-                    if not self._past_overwrites and wiring.step.op == "assign" and id + 1 not in here:
+                elif logged_step.count > 1 and not here.isdisjoint(outputs := range(id, id + logged_step.count)):
+                    if not self._past_overwrites and logged_step.step.op == "assign" and id + 1 not in here:
                         inputs = inputs[-1:]
                     here.difference_update(outputs)
                 else:
                     continue
                 for position, queue in inputs:
                     wanted[queue].add(record[position])
-                yield segment, wiring, record
+                yield segment, logged_step, record
 
 
 class Finder:
@@ -99,8 +99,8 @@ class Finder:
 
     def record(self, queue: DeviceQueue, id: int) -> Record | None:
         """The record of the op that made a value on a device; `None` if it is neither live nor in the log."""
-        if (lease := self._live.get(id)) is not None:
-            return lease.record
+        if (weak := self._live.get(id)) is not None:
+            return weak.record
         segments = self._segments.get(queue, [])
         first = bisect_right(segments, id, key=attrgetter("below"))
         for segment in segments[first : first + _RACING_SEGMENTS]:

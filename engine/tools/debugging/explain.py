@@ -43,7 +43,7 @@ class Explanation:
         self.rows, self.state = rows, state
         self._subject = f"{spec} on {short_name(device)}"
         self._error = None if failure is None else f"{failure.error_type.__name__}: {failure.exception()}"
-        self._shown = _most_telling(rows, max_rows or len(rows))
+        self._shown = _rows_to_show(rows, max_rows or len(rows))
         self._brackets = _loop_brackets(rows)
 
     def __contains__(self, part: str) -> bool:
@@ -89,12 +89,12 @@ class Explanation:
         return f"{totals}, with {text.counted(moves, 'move')}" if moves else totals
 
     def _path(self) -> list[str]:
-        spoiled = [row for row in self.rows if row.failure and row.number is not None]
-        spoiled.sort(key=lambda row: row.failure != "cause")
-        steps = [f"#{row.number} {row.op}" for row in spoiled]
+        failed = [row for row in self.rows if row.failure and row.number is not None]
+        failed.sort(key=lambda row: row.failure != "cause")
+        steps = [f"#{row.number} {row.op}" for row in failed]
         if len(steps) > 2 * _PATH_ENDS + 1:
             steps[_PATH_ENDS:-_PATH_ENDS] = ["..."]
-        if spoiled and spoiled[0].failure != "cause":
+        if failed and failed[0].failure != "cause":
             steps.insert(0, "?")
         return [f"Path from the root cause: {' -> '.join(steps)}"] if steps else []
 
@@ -170,7 +170,7 @@ def _placed(row: Row) -> str:
     return short_name("; ".join(row.reasons[:2])).replace(" /device:", " ")
 
 
-def _most_telling(rows: list[Row], count: int) -> list[int]:
+def _rows_to_show(rows: list[Row], count: int) -> list[int]:
     """The positions of the rows to show: a failure's cause and path, then the last rows and the first.
 
     The rows inside functions share the room equally with the others.

@@ -13,7 +13,7 @@ from eagre.devices.protocol.specs import Spec
 from eagre.engine.client.queues import DeviceQueue
 from eagre.engine.core.provenance import public_name
 from eagre.engine.runtime.value import Value
-from eagre.engine.tools.debugging.ancestry import Finder, Walk, Wiring, logged, steps_of
+from eagre.engine.tools.debugging.ancestry import Finder, LoggedStep, Walk, logged, steps_of
 
 
 class Row(NamedTuple):
@@ -53,51 +53,51 @@ class _Folding:
     def __init__(self, failure: Failure | None) -> None:
         self._failure = failure
         self._by_line: dict[tuple[str, Site, str], _Tally] = {}
-        self._by_wiring: dict[Wiring, _Tally] = {}
+        self._by_step: dict[LoggedStep, _Tally] = {}
         self._readers: defaultdict[DeviceQueue, dict[int, int]] = defaultdict(dict)
         self._downstream: defaultdict[DeviceQueue, dict[int, int]] = defaultdict(dict)  # kept only to trace a failure
         self._cause: _Tally | None = None
-        self._spoiled = self._cut_off = 0
+        self._failed = self._cut_off = 0
 
-    def add(self, wiring: Wiring, record: Record) -> None:
-        tally = self._by_wiring.get(wiring) or self._tally(wiring)
+    def add(self, logged_step: LoggedStep, record: Record) -> None:
+        tally = self._by_step.get(logged_step) or self._tally(logged_step)
         if (id := record[OUTPUT]) < tally.first:
             tally.first = id
-        tally.runs[wiring.queue] += 1
-        readers = self._readers[wiring.queue]
-        for output in range(id, id + wiring.count):
+        tally.runs[logged_step.queue] += 1
+        readers = self._readers[logged_step.queue]
+        for output in range(id, id + logged_step.count):
             tally.readers |= readers.pop(output, 0)
-        for position, queue in wiring.inputs:
+        for position, queue in logged_step.inputs:
             readers, source = self._readers[queue], record[position]
             readers[source] = readers.get(source, 0) | tally.bit
-        if self._failure is not None and id + wiring.count > self._failure.id:
-            self._trace_failure(wiring, record, tally, self._failure)
+        if self._failure is not None and id + logged_step.count > self._failure.id:
+            self._trace_failure(logged_step, record, tally, self._failure)
 
-    def add_last(self, wiring: Wiring, record: Record) -> None:
+    def add_last(self, logged_step: LoggedStep, record: Record) -> None:
         """An op whose own record is known, but none of those behind it."""
-        self.add(wiring, record)
-        self._cut_off |= self._by_wiring[wiring].bit if wiring.inputs else 0
+        self.add(logged_step, record)
+        self._cut_off |= self._by_step[logged_step].bit if logged_step.inputs else 0
 
     def add_dropped(self, queue: DeviceQueue, id: int) -> None:
         self._cut_off |= self._readers[queue].get(id, 0)
         if self._failure is not None and self._failure.id <= id and self._cause is None:
-            self._spoiled |= self._downstream[queue].get(id, 0)
+            self._failed |= self._downstream[queue].get(id, 0)
 
-    def _tally(self, wiring: Wiring) -> _Tally:
-        step = wiring.step
-        fresh = _Tally(1 << len(self._by_line), step, wiring.queue)
+    def _tally(self, logged_step: LoggedStep) -> _Tally:
+        step = logged_step.step
+        fresh = _Tally(1 << len(self._by_line), step, logged_step.queue)
         key = str(step.custom) if step.op == CALL else public_name(step), step.site, step.device
-        tally = self._by_wiring[wiring] = self._by_line.setdefault(key, fresh)
+        tally = self._by_step[logged_step] = self._by_line.setdefault(key, fresh)
         tally.reasons[step.reason] = None
         return tally
 
-    def _trace_failure(self, wiring: Wiring, record: Record, tally: _Tally, cause: Failure) -> None:
+    def _trace_failure(self, logged_step: LoggedStep, record: Record, tally: _Tally, cause: Failure) -> None:
         id, reached = record[OUTPUT], tally.bit
-        for output in range(id, id + wiring.count):
-            reached |= self._downstream[wiring.queue].pop(output, 0)
-        if id <= cause.id and cause.device in (None, wiring.queue.device):
-            self._cause, self._spoiled = tally, self._spoiled | reached
-        for position, queue in wiring.inputs:
+        for output in range(id, id + logged_step.count):
+            reached |= self._downstream[logged_step.queue].pop(output, 0)
+        if id <= cause.id and cause.device in (None, logged_step.queue.device):
+            self._cause, self._failed = tally, self._failed | reached
+        for position, queue in logged_step.inputs:
             downstream, source = self._downstream[queue], record[position]
             downstream[source] = downstream.get(source, 0) | reached
 
@@ -125,7 +125,7 @@ class _Folding:
                 () if program else tuple(reversed(tally.reasons)),
                 step.site,
                 bool(tally.bit & self._cut_off),
-                "cause" if tally is self._cause else "passed on" if tally.bit & self._spoiled else None,
+                "cause" if tally is self._cause else "passed on" if tally.bit & self._failed else None,
                 tally is tallies[0],
                 tuple(sorted(queue.device for queue in tally.runs)),
             )
@@ -140,14 +140,14 @@ def fold(value: Value, failure: Failure | None) -> list[Row]:
     own_failure = failure if failure is not None and failure.client == sender.client else None
     walk = Walk(sender, value.kind.queue, value.id, past_overwrites=failure is not None)
     folding, finder = _Folding(own_failure), Finder(sender, segments)
-    for _, wiring, record in walk.through(segments):
-        folding.add(wiring, record)
+    for _, logged_step, record in walk.through(segments):
+        folding.add(logged_step, record)
     for queue, ids in walk.wanted.items():
         for id in sorted(ids):
             if (last := finder.record(queue, id)) is None:
                 folding.add_dropped(queue, id)
             else:
-                folding.add_last(walk.wiring(queue, last), last)
+                folding.add_last(walk.logged_step(queue, last), last)
     return list(folding.rows(finder))
 
 

@@ -22,7 +22,7 @@ from eagre.engine.core.tensor import Tensor
 from eagre.engine.runtime.requests import raise_failure, request_all
 from eagre.engine.runtime.runtime import Runtime
 from eagre.engine.runtime.value import Value
-from eagre.engine.tools.debugging.ancestry import Finder, Walk, Wiring, logged, steps_of
+from eagre.engine.tools.debugging.ancestry import Finder, LoggedStep, Walk, logged, steps_of
 
 _ENTRIES_PER_CALL = 20_000  # so that other work, and Ctrl-C, get their turn
 
@@ -88,7 +88,7 @@ class _Part(NamedTuple):
     sources: dict[int, Source]
     moves: list[tuple[int, tuple[DeviceQueue, int]]]  # each one's id, and its source
     asked: set[int]
-    wirings: set[Wiring]
+    logged_steps: set[LoggedStep]
 
     @classmethod
     def on(cls, queue: DeviceQueue, *asked: int) -> "_Part":
@@ -138,7 +138,7 @@ def _run(runtime: Runtime, request: SearchRequest) -> dict[int, Finding | None]:
 
 
 def _definitions(queue: DeviceQueue, parts: list[_Part], finder: Finder) -> dict[str, bytes]:
-    steps = [wiring.step for wiring in {wiring for part in parts if part.queue is queue for wiring in part.wirings}]
+    steps = [each.step for each in {each for part in parts if part.queue is queue for each in part.logged_steps}]
     steps += [inner for step in steps if (program := finder.program(queue, step)) for inner in steps_of(program)]
     keys = {step.custom for step in steps if step.custom}
     keys.update(key for key in list(queue.kernels) if key.startswith(components.DEFINITION))
@@ -166,21 +166,21 @@ def _slice(value: Value, walk: Walk, segments: Sequence[Segment]) -> Iterator[_P
     asked = defaultdict(set, {queue: {value.id} for queue in value.kind.queue.members})
     read: defaultdict[DeviceQueue, set[int]] = defaultdict(set)  # by a later op on the same device
     part = None
-    for segment, wiring, record in walk.through(segments):
+    for segment, logged_step, record in walk.through(segments):
         queue, id = segment.queue, record[OUTPUT]
         if part is None or part.queue is not queue or len(part.entries) > _ENTRIES_PER_CALL:
             yield from [part] if part else []
             part = _Part.on(queue)
-        for output in range(id, id + wiring.count):
+        for output in range(id, id + logged_step.count):
             if output in read[queue]:
                 read[queue].remove(output)
             else:
                 part.entries.append(output)
             if output in asked[queue]:
                 part.asked.add(output)
-        for position, source_queue in wiring.inputs:
+        for position, source_queue in logged_step.inputs:
             source = record[position]
-            if wiring.step.op == RECEIVE:
+            if logged_step.step.op == RECEIVE:
                 asked[source_queue].add(source)
                 part.moves.append((id, (source_queue, source)))
             elif source not in read[queue]:
@@ -188,7 +188,7 @@ def _slice(value: Value, walk: Walk, segments: Sequence[Segment]) -> Iterator[_P
                 part.entries.append(source)
         if id in segment.imports:
             part.sources[id] = Source(segment.imports[id].ref, renewable=False)
-        part.wirings.add(wiring)
+        part.logged_steps.add(logged_step)
         part.entries.append(record)
     yield from [part] if part else []
     for queue in value.kind.queue.members:

@@ -28,7 +28,7 @@ class GuestContext(Context):
         if task != self._task and isinstance(self._started, GuestRuntime):
             self._started.tasks.end_task()
         self._task = task
-        contexts.visit(lambda: reference() if worker_state.task_id() in (task, None) else None)
+        contexts.set_task_context(lambda: reference() if worker_state.task_id() in (task, None) else None)
 
     def _make_runtime(self) -> Runtime:
         return GuestRuntime(self._options, self._handle)
@@ -59,7 +59,7 @@ def context_for(handle: ContextHandle) -> Context | None:
     if context is None:
         context = _known[handle.owner] = GuestContext(handle)
     if role == "actor":
-        contexts.visit(lambda: context if context._is_open else None)
+        contexts.set_task_context(lambda: context if context._is_open else None)
     else:
         context._serve_this_task()
     return context

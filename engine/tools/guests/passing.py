@@ -18,7 +18,7 @@ from eagre.devices.protocol.names import LOCAL_CPU
 from eagre.devices.protocol.passed_tensors import PassedTensor
 from eagre.devices.protocol.specs import Spec, spec_of
 from eagre.engine.base.deadlines import FOREVER
-from eagre.engine.client.queues import Group, Shipment
+from eagre.engine.client.queues import Group, Transfer
 from eagre.engine.core import eager, reading
 from eagre.engine.core.provenance import public_name
 from eagre.engine.core.tensor import Tensor
@@ -54,7 +54,7 @@ def pack(tensor: Tensor) -> Any:
     made_by = Step(public_name(step), {}, (), (), (), step.device, step.reason, step.site)
     lasts = not by_value or isinstance(value.context, GuestContext)  # a worker's own devices end with it
     handle = handle_of(value.context) if lasts else None
-    return PassedTensor(handle, data, ref, spec, made_by, kind.queue.device, kind.deliberate, kind.host_data)
+    return PassedTensor(handle, data, ref, spec, made_by, kind.queue.device, kind.user_placed, kind.host_data)
 
 
 def _exported(value: Value) -> Any:
@@ -76,10 +76,10 @@ def unpack(tensor: Tensor, state: Any) -> None:
     passed = state if type(state) is PassedTensor else PassedTensor(None, state, spec=spec_of(state))
     home = passed.handle and context_for(passed.handle)
     vars(tensor).update(_passed=passed, _home=home, _fallback=current_context.get())
-    tensor.__class__ = Arrival
+    tensor.__class__ = ReceivedTensor
 
 
-class Arrival(Tensor):
+class ReceivedTensor(Tensor):
     """A tensor that has come through Ray, and is on no device yet. Its first use makes it an ordinary one."""
 
     __slots__ = ()
@@ -93,7 +93,7 @@ class Arrival(Tensor):
                 "a tensor cannot be used while Ray unpickles it, as that would wait for ever; keep it in "
                 "__setstate__, and use it later"
             )
-        with Arrival._opening:
+        with ReceivedTensor._opening:
             if (passed := vars(self).get("_passed")) is not None:
                 home, fallback = vars(self)["_home"], vars(self)["_fallback"]
                 self._value = _imported(passed, home or fallback or context(), is_home=home is not None)
@@ -121,7 +121,7 @@ class Arrival(Tensor):
         return reading.owned_copy(array) if copy else array
 
 
-Arrival.__name__ = "Tensor"  # as displays and errors call it
+ReceivedTensor.__name__ = "Tensor"  # as displays and errors call it
 
 
 def _imported(passed: PassedTensor, home: Context, *, is_home: bool) -> Value:
@@ -142,7 +142,7 @@ def _imported(passed: PassedTensor, home: Context, *, is_home: bool) -> Value:
         attrs["origin"], ref = "constant", runtime.sender.run(lambda: runtime.cluster.put(passed.data))
     step = passed.made_by._replace(op=RECEIVE, attrs=attrs, roles=(Role.IMMEDIATE,), inputs=(spec,), outputs=(spec,))
     step = step._replace(device=queue.device, on_host=kind.on_host)
-    value = eager.receive(home, step.encode(), kind, Shipment(ref, spec.nbytes))
+    value = eager.receive(home, step.encode(), kind, Transfer(ref, spec.nbytes))
     if passed.ref is not None:
         value.passed = passed.ref
     return value

@@ -16,7 +16,7 @@ from eagre.devices.protocol.passed_tensors import ContextHandle
 from eagre.engine.base.options import Options
 from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.history import History, Segment
-from eagre.engine.client.queues import Call, DeviceQueue, Shipment
+from eagre.engine.client.queues import Call, DeviceQueue, Transfer
 from eagre.engine.client.recovery.supervisor import Supervisor
 from eagre.engine.client.scheduler_link import SchedulerLink
 from eagre.engine.client.sender import Sender
@@ -38,9 +38,9 @@ class GuestLink(SchedulerLink):
 
     def __init__(self, sender: Sender) -> None:
         super().__init__(sender)
-        self._arrival = GuestArrived(sender.client, worker_state.role() == "actor")
+        self._first_event = GuestArrived(sender.client, worker_state.role() == "actor")
         self._told: deque[events.Event] = deque(maxlen=_EVENTS_KEPT)
-        sender.post(self._introduce)
+        sender.post(self._send_history)
 
     def tell(self, event: events.Event) -> "Reply":
         if not isinstance(event, events.QUESTIONS):
@@ -50,10 +50,10 @@ class GuestLink(SchedulerLink):
     def rebuild(self) -> None:
         self.restarts += 1
         self._sender.cluster.start_scheduler(self._copy)
-        self._introduce()
+        self._send_history()
 
-    def _introduce(self) -> None:
-        for event in (self._arrival, *self._told):
+    def _send_history(self) -> None:
+        for event in (self._first_event, *self._told):
             self._sender.cluster.tell(event)
 
 
@@ -94,7 +94,7 @@ class GuestHistory(History):
 
     def __init__(self) -> None:
         super().__init__()
-        self.imported: defaultdict[DeviceQueue, dict[int, Shipment]] = defaultdict(dict)
+        self.imported: defaultdict[DeviceQueue, dict[int, Transfer]] = defaultdict(dict)
 
     def add(self, segment: Segment) -> None:
         super().add(segment)
@@ -102,7 +102,7 @@ class GuestHistory(History):
 
     def keep_imports(self, live: Container[int]) -> None:
         for queue, imports in self.imported.items():
-            self.imported[queue] = {id: shipment for id, shipment in imports.items() if id in live}
+            self.imported[queue] = {id: transfer for id, transfer in imports.items() if id in live}
 
 
 class GuestSupervisor(Supervisor):
@@ -113,9 +113,9 @@ class GuestSupervisor(Supervisor):
     def __init__(self, sender: Sender, *args: Any) -> None:
         super().__init__(sender, *args, recovery=False)
         sender.history = self._history = GuestHistory()
-        self.chores.append(lambda: self._history.keep_imports(sender.live))
+        self.periodic_jobs.append(lambda: self._history.keep_imports(sender.live))
 
-    def mourn(self, call: Call, cause: str) -> Failure | None:
+    def handle_death(self, call: Call, cause: str) -> Failure | None:
         if not call.is_stale:
             self._lose(call.queue, cause)
             self._on_change()
@@ -132,7 +132,7 @@ class GuestSupervisor(Supervisor):
         if not imported or cause.startswith(NO_START):
             queue.lose(queue.epoch + 1, loss)
             return
-        queue.succeed(queue.epoch + 1, moved=False)
+        queue.restart(queue.epoch + 1, moved=False)
         queue.start_afresh()
         queue.entries[:0] = [sender.live[id].record for id in imported]
         queue.imports |= imported
@@ -155,7 +155,7 @@ class GuestRuntime(Runtime):
         self.manager = GuestDeviceManager(self.sender, self.scheduler, cluster)
         self.supervisor = GuestSupervisor(self.sender, self.scheduler, self.manager, self._note_change)
         self.tasks = TaskWatch(self.sender, self.scheduler)
-        self.supervisor.chores.append(self.tasks.survey)
+        self.supervisor.periodic_jobs.append(self.tasks.periodic_check)
 
     def share(self) -> ContextHandle:
         return self._handle._replace(options=self.options)

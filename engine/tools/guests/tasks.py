@@ -21,7 +21,7 @@ class TaskWatch:
         ended = TaskEnded(self._sender.client, next(self._sender.ids))
         self._sender.post(lambda: self._scheduler.tell(ended))
 
-    def survey(self) -> None:
+    def periodic_check(self) -> None:
         is_idle, mark = worker_state.is_between_tasks(), next(self._sender.ids)
         if mark > self._mark + 1:
             self._has_worked = True

@@ -127,11 +127,11 @@ def _difference(actual: Any, expected: Any, match: _Match, check_dtype: bool) ->
     if ours.shape != theirs.shape:
         return f"the shapes differ: {ours.shape}, but expected {theirs.shape}"
     with np.errstate(all="ignore"):
-        agree, verdict = match(ours, theirs)
+        agree, phrase = match(ours, theirs)
         wrong = np.argwhere(~np.asarray(agree))
         if not len(wrong):
             return ""
-        lines = [f"{len(wrong):,} of {ours.size:,} items {verdict}"]
+        lines = [f"{len(wrong):,} of {ours.size:,} items {phrase}"]
         lines += [_item(ours, theirs, tuple(index)) for index in wrong[:_SHOWN_ITEMS].tolist()]
         if len(wrong) > _SHOWN_ITEMS and _is_number(ours) and _is_number(theirs):
             gaps = np.where(agree, 0, abs(_widened(ours) - _widened(theirs)))

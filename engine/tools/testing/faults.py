@@ -7,7 +7,7 @@ from eagre.engine.base.deadlines import Deadline
 from eagre.engine.runtime.context import DeviceRecord, context
 from eagre.engine.runtime.runtime import Runtime
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 def kill_device(name: str | DeviceRecord) -> None:
@@ -26,7 +26,7 @@ def kill_scheduler() -> None:
 
 
 def _kill(runtime: Runtime, device: str | None) -> None:
-    is_gone, deadline = runtime.sender.run(lambda: runtime.cluster.kill(device)), Deadline(_PATIENCE_SECONDS)
+    is_gone, deadline = runtime.sender.run(lambda: runtime.cluster.kill(device)), Deadline(_TIMEOUT_SECONDS)
     while not is_gone():
         deadline.check(f"the killing of {device or 'the scheduler'}")
         time.sleep(0.005)

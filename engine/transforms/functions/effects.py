@@ -8,7 +8,7 @@ from eagre.engine.core.placing import group_named
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.transforms.functions.graph import Node, issue
 from eagre.engine.transforms.parallel import ops
-from eagre.engine.transforms.parallel.fabric import OPS
+from eagre.engine.transforms.parallel.transport import OPS
 
 
 def _after(x: Tensor, *earlier: Tensor, device: str) -> Tensor:

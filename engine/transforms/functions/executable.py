@@ -58,7 +58,7 @@ class Executable:
         flow = self.placement.flow
         values: dict[int, Any] = self.placement.constants | dict(zip(flow.inputs, inputs, strict=True))
         token: Any = True
-        number = next(self.placement.context._runtime.sender.ids)  # by which a component's failure calls off the rest
+        number = next(self.placement.context._runtime.sender.ids)  # by which a component's failure stops the rest
         for stage, op in zip(self.stages, self._ops, strict=True):
             if isinstance(stage, Node):
                 operands = [values[x] if type(x) is Ref else x for x in stage.operands]
@@ -103,7 +103,7 @@ def _call_op(program: Program) -> Op:
         count=lambda attrs: len(outputs),
         any_rank=True,
         kernels=kernels,
-        prejudged=True,
+        policy_applied=True,
         impure=_is_impure(program),
     )
 
@@ -133,7 +133,7 @@ def executable_for(context: Context, flow: Dataflow, inputs: Sequence[Any]) -> E
     """`inputs` are tensors, kinds, or the integers of random keys."""
     runtime, scope = context._runtime, current_scope.get().device
     kinds = tuple(x._value.kind if isinstance(x, Tensor) else x if isinstance(x, Kind) else None for x in inputs)
-    key = scope, *(kind and kind.whereabouts for kind in kinds)
+    key = scope, *(kind and kind.traits for kind in kinds)
     # New settings may place it elsewhere, and after a failure its folded constants may be among the lost.
     stamp = runtime.generation, runtime.copies_from
     found: tuple[Any, Executable] | None = flow.lowered.get(key)
@@ -141,7 +141,7 @@ def executable_for(context: Context, flow: Dataflow, inputs: Sequence[Any]) -> E
         if len(flow.lowered) >= _MAX_PLACEMENTS:
             flow.lowered.clear()
         placed = [
-            Kind(spec, *kind.whereabouts) if kind else host_kind(context, spec)
+            Kind(spec, *kind.traits) if kind else host_kind(context, spec)
             for kind, spec in zip(kinds, flow.inputs.values(), strict=True)
         ]
         found = flow.lowered[key] = stamp, Executable(PlacedGraph(context, flow, placed, scope))

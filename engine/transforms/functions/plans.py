@@ -21,7 +21,7 @@ class Plans:
         self, op: Op, kinds: Sequence[Kind | type], attrs: dict[str, Any], device: DeviceName | None, site: Site
     ) -> Plan:
         # The kinds of traced values are not interned.
-        traits = [(k.spec, k.whereabouts) if type(k) is Kind else k for k in kinds]
+        traits = [(k.spec, k.traits) if type(k) is Kind else k for k in kinds]
         key = op, self._runtime.generation, device, site, *traits, *attrs.items()
         if (plan := look_up(self._plans, op, key)) is None:
             plan = self._plans[key] = make_plan(self._runtime, op, kinds, attrs, Scope(device), site)

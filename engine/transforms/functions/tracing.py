@@ -35,7 +35,7 @@ class Traced(Value):
         self.trace, self.site, self.section = trace, site, trace.section
         self.id, self.context = next(trace.ids), trace.context
         # Not the interned kind, so that no eager plan can ever match it.
-        self.kind = Kind(kind.spec, *kind.whereabouts)
+        self.kind = Kind(kind.spec, *kind.traits)
 
     @property
     def runtime(self) -> NoReturn:  # type: ignore[override]
@@ -218,4 +218,4 @@ class Trace:
 
 def host_kind(context: Context, spec: Spec) -> Kind:
     """The kind that host data of this spec would have, outside any scope."""
-    return Kind(spec, context._runtime.queue(str(LOCAL_CPU)), deliberate=False, host_data=True, from_shape=False)
+    return Kind(spec, context._runtime.queue(str(LOCAL_CPU)), user_placed=False, host_data=True, from_shape=False)

@@ -49,7 +49,7 @@ class Tape:
     def watch(self, x: Tensor) -> Value:
         """A value equal to `x` that depends on it for outer tapes only, so that other uses of `x` stay constants."""
         kind = x._value.kind
-        unplaced = kind.host_data and not kind.deliberate  # it goes where the ops on it would take it
+        unplaced = kind.host_data and not kind.user_placed  # it goes where the ops on it would take it
         value: Value = dispatch.apply(manipulation.IDENTITY, x, device=None if unplaced else Beside(kind))._value
         self._vary([value])
         return value
@@ -57,7 +57,7 @@ class Tape:
     def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         scope = current_scope.get()
         values = [x._value if isinstance(x, Tensor) else x for x in operands]
-        token = current_scope.set(scope_of(scope.device, scope.synchronous, self.parent))  # `with` would cost as much as an op
+        token = current_scope.set(scope_of(scope.device, scope.synchronous, self.parent))  # quicker than `with`
         try:
             result = dispatch.apply(op, *operands, **attrs)
         finally:
@@ -138,7 +138,7 @@ def _accumulate(totals: dict[Value, Value], target: Value, g: Tensor, operands: 
             g = state.conformed(g, Spec(x.dtype, known_shape(x)), x, ())
     here, there = g._value.kind, target.kind
     # The cotangent of a replicated tensor stays parallel: only the user sums those of the components.
-    if here.queue is not there.queue and (here.deliberate or there.deliberate) and type(here.queue) is not Group:
+    if here.queue is not there.queue and (here.user_placed or there.user_placed) and type(here.queue) is not Group:
         g = dispatch.apply(manipulation.IDENTITY, g, device=Beside(there))
     if target in totals:
         total = totals[target]

@@ -18,7 +18,7 @@ SHARED_BYTES = 2 << 20  # copying a larger tensor into a shared buffer costs mor
 FREE_BYTES = 256 << 10  # sending this much takes no longer than an empty round
 
 
-class Fabric(Protocol[T]):
+class Transport(Protocol[T]):
     """Runs kernels on the components, and moves data between them. NCCL could be another implementation."""
 
     size: int
@@ -36,71 +36,73 @@ class Fabric(Protocol[T]):
 class Blocks(Generic[T]):
     """A tensor of some spec that is cut along its first axis into a block for each component."""
 
-    def __init__(self, fabric: Fabric[T], whole: Spec, rows: T | int) -> None:
-        self._fabric, self._whole, self._rows = fabric, whole, rows
+    def __init__(self, transport: Transport[T], whole: Spec, rows: T | int) -> None:
+        self._transport, self._whole, self._rows = transport, whole, rows
 
     def spec(self, count: int) -> Spec:
         """Of this many blocks."""
-        return part_spec(self._whole, count, self._fabric.size)
+        return part_spec(self._whole, count, self._transport.size)
 
     def gather(self, own: T) -> list[T]:
         """Every block on every component, as pieces that start with its own. Each round doubles what it holds."""
         pieces, held = [own], 1
-        while count := min(held, self._fabric.size - held):
+        while count := min(held, self._transport.size - held):
             pieces.append(self._shift(own if count == 1 else self._take(pieces, 0, count), -held, count))
             held += count
         return pieces
 
     def join(self, pieces: Sequence[T]) -> T:
-        return self._fabric.run("join", self._rows, *pieces, specs=(self._whole,))[0]
+        return self._transport.run("join", self._rows, *pieces, specs=(self._whole,))[0]
 
     def reduce(self, x: T, op: str) -> T:
         """Each component's own block, reduced over all. Each round passes on half of the blocks that it holds."""
-        held = self._fabric.size
+        held = self._transport.size
         while held > 1:
-            kept, whole = (held + 1) // 2, held == self._fabric.size
+            kept, whole = (held + 1) // 2, held == self._transport.size
             received = self._shift(self._take([x], kept, held - kept, whole), kept, held - kept)
-            (x,) = self._fabric.run("fold", self._take([x], 0, kept, whole), received, op=op, specs=(self.spec(kept),))
+            (x,) = self._transport.run(
+                "fold", self._take([x], 0, kept, whole), received, op=op, specs=(self.spec(kept),)
+            )
             held = kept
         return x
 
     def _take(self, pieces: Sequence[T], start: int, count: int, whole: bool = False) -> T:
         specs = (self.spec(count),)
-        return self._fabric.run("take", self._rows, *pieces, whole=whole, start=start, count=count, specs=specs)[0]
+        return self._transport.run("take", self._rows, *pieces, whole=whole, start=start, count=count, specs=specs)[0]
 
     def _shift(self, x: T, distance: int, count: int) -> T:
-        return self._fabric.shift(x, distance, self._whole.nbytes * count // self._fabric.size)
+        return self._transport.shift(x, distance, self._whole.nbytes * count // self._transport.size)
 
 
-def all_reduce(fabric: Fabric[T], tensors: Sequence[T], op: str) -> list[T]:
-    specs = [fabric.spec(x) for x in tensors]
+def all_reduce(transport: Transport[T], tensors: Sequence[T], op: str) -> list[T]:
+    specs = [transport.spec(x) for x in tensors]
     results: dict[int, T] = {}
     if unknown := [at for at, spec in enumerate(specs) if not spec.complete]:
-        for at, rows in zip(unknown, agreed(fabric, [tensors[at] for at in unknown], "all_reduce"), strict=True):
-            (results[at],) = _reduce_in_blocks(fabric, [tensors[at]], op, rows)
-    for bucket in _buckets(specs, fabric.size):
+        for at, rows in zip(unknown, agreed(transport, [tensors[at] for at in unknown], "all_reduce"), strict=True):
+            (results[at],) = _reduce_in_blocks(transport, [tensors[at]], op, rows)
+    for bucket in _buckets(specs, transport.size):
         members, wanted = [tensors[at] for at in bucket], [specs[at] for at in bucket]
-        if _gathering_is_cheap(wanted, fabric.size):
-            reduced = _reduce_gathered(fabric, members, op)
+        if _gathering_is_cheap(wanted, transport.size):
+            reduced = _reduce_gathered(transport, members, op)
         else:
-            reduced = _reduce_in_blocks(fabric, members, op, sum(math.prod(spec.shape) for spec in wanted))
+            reduced = _reduce_in_blocks(transport, members, op, sum(math.prod(spec.shape) for spec in wanted))
         results.update(zip(bucket, reduced, strict=True))
     return [results[at] for at in range(len(tensors))]
 
 
-def all_gather(fabric: Fabric[T], x: T) -> T:
-    spec = fabric.spec(x)
-    whole = gathered_spec(spec, fabric.size)
-    blocks = Blocks(fabric, whole, whole.shape[0] if spec.complete else agreed(fabric, [x], "all_gather")[0])
+def all_gather(transport: Transport[T], x: T) -> T:
+    spec = transport.spec(x)
+    whole = gathered_spec(spec, transport.size)
+    blocks = Blocks(transport, whole, whole.shape[0] if spec.complete else agreed(transport, [x], "all_gather")[0])
     return blocks.join(blocks.gather(x))
 
 
-def reduce_scatter(fabric: Fabric[T], x: T) -> T:
-    spec = fabric.spec(x)
-    rows = spec.shape[0] if spec.complete and spec.ndim else agreed(fabric, [x], "reduce_scatter")[0]
-    if fabric.size == 1:
-        return fabric.run("after", x, rows, specs=(spec,))[0]
-    return Blocks(fabric, spec, rows).reduce(x, "sum")
+def reduce_scatter(transport: Transport[T], x: T) -> T:
+    spec = transport.spec(x)
+    rows = spec.shape[0] if spec.complete and spec.ndim else agreed(transport, [x], "reduce_scatter")[0]
+    if transport.size == 1:
+        return transport.run("after", x, rows, specs=(spec,))[0]
+    return Blocks(transport, spec, rows).reduce(x, "sum")
 
 
 def part_spec(whole: Spec, count: int, size: int) -> Spec:
@@ -118,12 +120,12 @@ def gathered_spec(x: Spec, size: int) -> Spec:
     return Spec(x.dtype, (None if length is None else length * size, *rest))
 
 
-def agreed(fabric: Fabric[T], tensors: Sequence[T], collective: str) -> list[T]:
+def agreed(transport: Transport[T], tensors: Sequence[T], collective: str) -> list[T]:
     """Has the components compare their specs. Gives each tensor's `rows`, or the same failure on all of them."""
-    blocks = Blocks(fabric, Spec(int64, (fabric.size, len(tensors), DESCRIPTION)), fabric.size)
-    (own,) = fabric.run("describe", *tensors, specs=(blocks.spec(1),))
+    blocks = Blocks(transport, Spec(int64, (transport.size, len(tensors), DESCRIPTION)), transport.size)
+    (own,) = transport.run("describe", *tensors, specs=(blocks.spec(1),))
     specs = (Spec(int64, None),) * len(tensors)
-    return fabric.run("agree", *blocks.gather(own), collective=collective, specs=specs)
+    return transport.run("agree", *blocks.gather(own), collective=collective, specs=specs)
 
 
 def _buckets(specs: Sequence[Spec], size: int) -> list[list[int]]:
@@ -143,18 +145,18 @@ def _gathering_is_cheap(specs: Sequence[Spec], size: int) -> bool:
     return size <= 3 or packed_bytes(specs) * (size - 1) <= FREE_BYTES
 
 
-def _reduce_gathered(fabric: Fabric[T], tensors: Sequence[T], op: str) -> list[T]:
-    specs = tuple(map(fabric.spec, tensors))
-    blocks = Blocks(fabric, Spec(uint8, (fabric.size, packed_bytes(specs))), fabric.size)
-    (own,) = fabric.run("pack", *tensors, specs=(blocks.spec(1),))
-    return fabric.run("reduce", *blocks.gather(own), op=op, specs=specs)
+def _reduce_gathered(transport: Transport[T], tensors: Sequence[T], op: str) -> list[T]:
+    specs = tuple(map(transport.spec, tensors))
+    blocks = Blocks(transport, Spec(uint8, (transport.size, packed_bytes(specs))), transport.size)
+    (own,) = transport.run("pack", *tensors, specs=(blocks.spec(1),))
+    return transport.run("reduce", *blocks.gather(own), op=op, specs=specs)
 
 
-def _reduce_in_blocks(fabric: Fabric[T], tensors: Sequence[T], op: str, items: T | int) -> list[T]:
+def _reduce_in_blocks(transport: Transport[T], tensors: Sequence[T], op: str, items: T | int) -> list[T]:
     """Each block is reduced on one component and then copied, so that all get the same bits."""
-    specs = tuple(map(fabric.spec, tensors))
+    specs = tuple(map(transport.spec, tensors))
     whole = Spec(specs[0].dtype, (items if type(items) is int else None,))
-    blocks = Blocks(fabric, whole, items)
-    (flat,) = fabric.run("flatten", *tensors, specs=(whole,))
+    blocks = Blocks(transport, whole, items)
+    (flat,) = transport.run("flatten", *tensors, specs=(whole,))
     flat = blocks.join(blocks.gather(blocks.reduce(flat, op)))
-    return fabric.run("unflatten", flat, *tensors, specs=specs)
+    return transport.run("unflatten", flat, *tensors, specs=specs)

@@ -18,7 +18,7 @@ from eagre.engine.ops import filling, manipulation
 from eagre.engine.runtime.context import context
 from eagre.engine.runtime.scope import current_scope, entered
 from eagre.engine.transforms.parallel import layouts
-from eagre.engine.transforms.parallel.fabric import OPS, RayFabric, routed
+from eagre.engine.transforms.parallel.transport import OPS, RayTransport, routed
 
 Drive = Callable[..., list[Tensor]]
 
@@ -41,7 +41,7 @@ def _collective(lay_out: Drive) -> Op:
     @functools.wraps(lay_out)
     def drive(*inputs: Tensor, device: str, **attrs: Any) -> list[Tensor]:
         group = group_named(context()._runtime, device, op.name)
-        return lay_out(RayFabric(group, op.name), *(placed_on(device, x) for x in inputs), **attrs)
+        return lay_out(RayTransport(group, op.name), *(placed_on(device, x) for x in inputs), **attrs)
 
     op = _exchange(drive)
     return op
@@ -62,31 +62,31 @@ def _unpack(x: Tensor, *, group: str, rank: int, device: str) -> list[Tensor]:
     return [routed(member, x._spec, [(member, placed_on(group, x))], "unpack")]
 
 
-def _all_reduce(fabric: RayFabric, *tensors: Tensor, reduction: str) -> list[Tensor]:
-    return layouts.all_reduce(fabric, tensors, reduction)
+def _all_reduce(transport: RayTransport, *tensors: Tensor, reduction: str) -> list[Tensor]:
+    return layouts.all_reduce(transport, tensors, reduction)
 
 
-def _all_gather(fabric: RayFabric, x: Tensor) -> list[Tensor]:
-    return [layouts.all_gather(fabric, x)]
+def _all_gather(transport: RayTransport, x: Tensor) -> list[Tensor]:
+    return [layouts.all_gather(transport, x)]
 
 
-def _reduce_scatter(fabric: RayFabric, x: Tensor) -> list[Tensor]:
-    return [layouts.reduce_scatter(fabric, x)]
+def _reduce_scatter(transport: RayTransport, x: Tensor) -> list[Tensor]:
+    return [layouts.reduce_scatter(transport, x)]
 
 
-def _broadcast(fabric: RayFabric, x: Tensor, *, root: int) -> list[Tensor]:
+def _broadcast(transport: RayTransport, x: Tensor, *, root: int) -> list[Tensor]:
     if not x._spec.complete:
-        (x,) = fabric.run("after", x, *layouts.agreed(fabric, [x], "broadcast"), specs=(x._spec,))
-    return [fabric.collect([(root, x)] * fabric.size, x._spec)]
+        (x,) = transport.run("after", x, *layouts.agreed(transport, [x], "broadcast"), specs=(x._spec,))
+    return [transport.collect([(root, x)] * transport.size, x._spec)]
 
 
-def _permute(fabric: RayFabric, x: Tensor, like: Tensor, *, pairs: tuple[tuple[int, int], ...]) -> list[Tensor]:
+def _permute(transport: RayTransport, x: Tensor, like: Tensor, *, pairs: tuple[tuple[int, int], ...]) -> list[Tensor]:
     """A component that is sent nothing gets zeros of the spec of its `like`."""
     sources = {destination: (source, x) for source, destination in pairs}
     with entered(None, False, None):
-        zeros = like if len(pairs) == fabric.size else filling.zeros_like(like)
-    received = [sources.get(rank, (rank, zeros)) for rank in range(fabric.size)]
-    return [fabric.collect(received, merged([x._spec, like._spec]))]
+        zeros = like if len(pairs) == transport.size else filling.zeros_like(like)
+    received = [sources.get(rank, (rank, zeros)) for rank in range(transport.size)]
+    return [transport.collect(received, merged([x._spec, like._spec]))]
 
 
 PACK, UNPACK = _exchange(_pack), _exchange(_unpack)

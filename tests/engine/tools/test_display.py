@@ -65,7 +65,7 @@ def test_showing_works_on_a_gpu_under_every_policy_and_scope(gpu):
 def test_pending_tensors_share_one_wait_and_show_their_values_later(ctx, monkeypatch, size):
     with Gate(np.ones(size)) as gate, monkeypatch.context() as patch:
         x, patience = gate.tensor(), []
-        patch.setattr(display, "_PATIENCE_SECONDS", 0.3)
+        patch.setattr(display, "_TIMEOUT_SECONDS", 0.3)
         patch.setattr(display, "_items", lambda t, d, items=display._items: patience.append(d._timeout) or items(t, d))
         with eg.synchronous():
             assert repr([x, x]) == f"[{', '.join([f'<Tensor ({size},) float32 on CPU:0: pending>'] * 2)}]"

@@ -99,9 +99,9 @@ def test_gets_an_unsplit_cpu_on_the_same_ray(eagre_context):
 
 
 def test_leaves_endless_work(eagre_context_factory, monkeypatch, eagre_context):
-    lender = eagre_context_factory.__self__
-    assert lender._patience == 50
-    monkeypatch.setattr(lender, "_patience", 0.5)
+    pool = eagre_context_factory.__self__
+    assert pool._timeout == 50
+    monkeypatch.setattr(pool, "_timeout", 0.5)
     eg.custom_op(lambda: time.sleep(60), pure=False)()
 
 

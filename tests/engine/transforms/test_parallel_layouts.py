@@ -19,7 +19,7 @@ class Spread:
         self.arrays, self.spec = arrays, spec or merged([spec_of(array) for array in arrays])
 
 
-class LocalFabric:
+class LocalTransport:
     """Checks each result against its declared spec, and counts rounds and what each component sends."""
 
     def __init__(self, size):
@@ -66,7 +66,7 @@ def test_all_reduce_gives_every_component_the_same_bits(size, known):
         for chosen in (kinds[:4], kinds):
             stacks, tensors = zip(*(drawn(size, *kind, known=known) for kind in chosen), strict=True)
             with np.errstate(over="ignore"):
-                for stacked, result in zip(stacks, layouts.all_reduce(LocalFabric(size), tensors, op), strict=True):
+                for stacked, result in zip(stacks, layouts.all_reduce(LocalTransport(size), tensors, op), strict=True):
                     expected = getattr(np, op)(stacked, axis=0).astype(stacked.dtype)
                     np.testing.assert_allclose(result.arrays[0], expected, rtol=1e-4, atol=1e-4, strict=True)
                     assert len({array.tobytes() for array in result.arrays}) == 1
@@ -75,34 +75,34 @@ def test_all_reduce_gives_every_component_the_same_bits(size, known):
 @pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16, "complex128", "uint64"])
 def test_all_reduce_keeps_the_dtype_of_a_tensor_in_any_layout(dtype):
     base = np.arange(6).reshape(2, 3).astype(dtype)
-    (result,) = layouts.all_reduce(LocalFabric(3), [Spread([base, np.asfortranarray(base), base[:, ::-1]])], "sum")
+    (result,) = layouts.all_reduce(LocalTransport(3), [Spread([base, np.asfortranarray(base), base[:, ::-1]])], "sum")
     np.testing.assert_array_equal(result.arrays[1], base + base + base[:, ::-1], strict=True)
 
 
 @pytest.mark.parametrize("size", [*SIZES, 16, 33])
 def test_a_large_all_reduce_sends_about_twice_the_data_in_few_rounds(size):
-    fabric, data = LocalFabric(size), np.ones(100_003, np.float32)
-    layouts.all_reduce(fabric, [Spread([data] * size)], "sum")
-    assert fabric.sent.max() <= 2 * data.nbytes
-    assert fabric.rounds <= 2 * log2(size)
+    transport, data = LocalTransport(size), np.ones(100_003, np.float32)
+    layouts.all_reduce(transport, [Spread([data] * size)], "sum")
+    assert transport.sent.max() <= 2 * data.nbytes
+    assert transport.rounds <= 2 * log2(size)
 
 
 @pytest.mark.parametrize("size", [*SIZES, 33])
 def test_small_tensors_share_one_exchange(size):
-    fabric = LocalFabric(size)
-    layouts.all_reduce(fabric, [drawn(size, (3,), dtype)[1] for dtype in ("int8", "float64", "float32") * 7], "sum")
-    assert fabric.rounds == log2(size)
+    transport = LocalTransport(size)
+    layouts.all_reduce(transport, [drawn(size, (3,), dtype)[1] for dtype in ("int8", "float64", "float32") * 7], "sum")
+    assert transport.rounds == log2(size)
 
 
 @pytest.mark.parametrize("size", [1, *SIZES])
 @pytest.mark.parametrize("ragged", [False, True])
 def test_all_gather_joins_in_order_and_sends_each_block_once(size, ragged):
     parts = [np.full(((rank * 5) % 4 if ragged else 2, 3), rank) for rank in range(size)]
-    fabric = LocalFabric(size)
-    for array in layouts.all_gather(fabric, Spread(parts)).arrays:
+    transport = LocalTransport(size)
+    for array in layouts.all_gather(transport, Spread(parts)).arrays:
         np.testing.assert_array_equal(array, np.concatenate(parts), strict=True)
     if not ragged:
-        assert (fabric.rounds, set(fabric.sent)) == (log2(size), {(size - 1) * parts[0].nbytes})
+        assert (transport.rounds, set(transport.sent)) == (log2(size), {(size - 1) * parts[0].nbytes})
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -110,7 +110,7 @@ def test_all_gather_joins_in_order_and_sends_each_block_once(size, ragged):
 @pytest.mark.parametrize("known", [True, False])
 def test_reduce_scatter_splits_the_sum_as_numpy_would(size, rows, known):
     stacked, x = drawn(size, (rows, 2), "int64", known=known)
-    result = layouts.reduce_scatter(LocalFabric(size), x)
+    result = layouts.reduce_scatter(LocalTransport(size), x)
     for array, expected in zip(result.arrays, np.array_split(stacked.sum(0), size), strict=True):
         np.testing.assert_array_equal(array, expected, strict=True)
 
@@ -119,4 +119,4 @@ def test_a_disagreement_among_many_components_is_told_briefly():
     parts = [np.ones(2, "float32")] * 40
     parts[17] = np.ones(2, "int32")
     with pytest.raises(ValueError, match=r"and 35 more; \(2,\) int32 on component 17 \(CPU:17\)$"):
-        layouts.all_reduce(LocalFabric(40), [Spread(parts)], "sum")
+        layouts.all_reduce(LocalTransport(40), [Spread(parts)], "sum")

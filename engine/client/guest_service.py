@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from eagre.actors.guest_registry import Orders, OrdersAsked
+from eagre.actors.guest_registry import GuestRequests, GuestRequestsAsked
 from eagre.devices.protocol.errors import UnavailableError
 from eagre.devices.protocol.failures import Failure
 from eagre.engine.client.queues import DeviceQueue
@@ -15,11 +15,11 @@ from eagre.engine.client.sender import Sender
 if TYPE_CHECKING:
     from eagre.actors.cluster import Reply
 
-_FAREWELL_SECONDS = 1  # for tasks that have just returned to finish their ops
+_CLOSE_SECONDS = 1  # for tasks that have just returned to finish their ops
 _POLL_SECONDS = 0.02
 
 
-class Host:
+class GuestService:
     """Starts the devices that guests want, and reports their unread failures. Idle until a tensor is passed."""
 
     def __init__(
@@ -33,31 +33,31 @@ class Host:
         self._asked: Reply | None = None
         self.is_shared = False
 
-    def survey(self) -> None:
+    def periodic_check(self) -> None:
         """Runs on the sender thread, and never waits."""
         if self._asked is not None and not self._asked.done():
             return
-        self._take_orders()
+        self._serve_requests()
         if self.is_shared:
-            self._asked = self._scheduler.tell(OrdersAsked())
+            self._asked = self._scheduler.tell(GuestRequestsAsked())
 
     def close(self) -> None:
         if not self.is_shared:
             return
-        self.is_shared, deadline = False, time.monotonic() + _FAREWELL_SECONDS
-        while self._report_unread(self._scheduler.ask(OrdersAsked())).tasks and time.monotonic() < deadline:
+        self.is_shared, deadline = False, time.monotonic() + _CLOSE_SECONDS
+        while self._report_unread(self._scheduler.ask(GuestRequestsAsked())).tasks and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        self._sender.run(self._take_orders)
-        self._report_unread(self._scheduler.ask(OrdersAsked(last=True)))
+        self._sender.run(self._serve_requests)
+        self._report_unread(self._scheduler.ask(GuestRequestsAsked(last=True)))
 
-    def _take_orders(self) -> None:
+    def _serve_requests(self) -> None:
         asked, self._asked = self._asked, None
         with suppress(TimeoutError, UnavailableError):  # the guests ask the next scheduler again
             for device in self._report_unread(asked.get()).devices if asked else ():
                 if not (queue := self._queue(device)).started:
                     self._sender.send(queue)
 
-    def _report_unread(self, orders: Orders) -> Orders:
-        for failure, count in orders.unread:
+    def _report_unread(self, requests: GuestRequests) -> GuestRequests:
+        for failure, count in requests.unread:
             self._report(failure, count, "in a Ray task or actor, ")
-        return orders
+        return requests

@@ -13,78 +13,78 @@ from eagre.engine.frontend.control import async_clear_error, cancel
 from eagre.engine.runtime import context as contexts
 from eagre.engine.runtime import lifetime
 from eagre.engine.runtime.context import Context
-from eagre.engine.runtime.requests import request_all, settle
+from eagre.engine.runtime.requests import request_all, wait_for_pending
 
 _SETTINGS = ("synchronous", "soft_device_placement", "log_device_placement", "device_policy")
 _MAX_IDLE = 4  # contexts; each keeps a process for every device that it has used
 
 
-class Lender:
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+class ContextPool:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._idle: dict[Options, Context] = {}  # the most recently used last
-        self._lent: dict[Options, Context] = {}
+        self._in_use: dict[Options, Context] = {}
         self._displaced: Context | None = None
-        self._audited: dict[str, int] = {}  # by client, the id that comes next if nothing has been issued since
+        self._checked: dict[str, int] = {}  # by client, the id that comes next if nothing has been issued since
 
-    def lend(self, **options: Any) -> Context:
+    def acquire(self, **options: Any) -> Context:
         """A clean context. The first of a test is the default one, so that the test's threads use it too."""
         wanted = make_options(options)
         key = replace(wanted, **{name: getattr(Options, name) for name in _SETTINGS})
-        if key in self._lent:
+        if key in self._in_use:
             for name in options.keys() & _SETTINGS:
-                setattr(self._lent[key], name, options[name])
-            return self._lent[key]
+                setattr(self._in_use[key], name, options[name])
+            return self._in_use[key]
         context = self._idle.pop(key, None)
         if context is None or not _is_as_new(context):
             if context is not None:
                 context.close()
             context = Context(**options)
         _reset(context, wanted)
-        if not self._lent:
+        if not self._in_use:
             self._displaced, contexts._default = contexts._default, context
-        self._lent[key] = context
+        self._in_use[key] = context
         return context
 
-    def take_back(self) -> None:
-        if self._lent:
+    def release_all(self) -> None:
+        if self._in_use:
             last, contexts._default, self._displaced = contexts._default, self._displaced, None
-            if last is not None and last not in self._lent.values():  # the test shut ours down, and started another
+            if last is not None and last not in self._in_use.values():  # the test shut ours down, and started another
                 last.close()
-        self._idle |= self._lent
-        self._lent = {}
+        self._idle |= self._in_use
+        self._in_use = {}
         while len(self._idle) > _MAX_IDLE:
             self._idle.pop(next(iter(self._idle))).close()
 
-    def audit(self) -> list[str]:
+    def check(self) -> list[str]:
         """Waits for the work on the contexts in use and the default one. Says what went wrong, and forgets it."""
-        watched = dict.fromkeys([*self._lent.values(), contexts._default])
-        return [complaint for context in watched if context and (complaint := self._audit(context))]
+        watched = dict.fromkeys([*self._in_use.values(), contexts._default])
+        return [problem for context in watched if context and (problem := self._check(context))]
 
     def close(self) -> None:
         while self._idle:
             self._idle.popitem()[1].close()
         lifetime.end_ray_if_unused()
 
-    def _audit(self, context: Context) -> str | None:
+    def _check(self, context: Context) -> str | None:
         runtime = context._started
         if runtime is None or runtime.sender.closed is not None:
             return None
-        if self._audited.pop(runtime.client, None) == next(runtime.sender.ids):
+        if self._checked.pop(runtime.client, None) == next(runtime.sender.ids):
             return None
         with context.as_default():
             try:
-                failure, count = settle(runtime, Deadline(self._patience))
+                failure, count = wait_for_pending(runtime, Deadline(self._timeout))
             except DeadlineExceededError:
                 cancel()
-                if context in self._lent.values():  # a running kernel would hold up the next test
+                if context in self._in_use.values():  # a running kernel would hold up the next test
                     runtime.close("this context was closed, as a test left it busy")
-                return f"the test left ops that were still pending after {self._patience:g} s"
+                return f"the test left ops that were still pending after {self._timeout:g} s"
             except OpError as error:
                 runtime.close(error.message)
                 return f"the test left its context unusable: {error}"
             if failure is None:
-                self._audited[runtime.client] = next(runtime.sender.ids) + 1
+                self._checked[runtime.client] = next(runtime.sender.ids) + 1
                 return None
             async_clear_error()
         return failure.as_unread(count)

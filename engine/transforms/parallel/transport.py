@@ -16,7 +16,7 @@ from eagre.engine.runtime.value import kind_of
 
 OPS = {
     name.removeprefix("collective "): Op(
-        name, declared, scalars="immediate", count=declared_count, any_rank=True, prejudged=True, universal=True
+        name, declared, scalars="immediate", count=declared_count, any_rank=True, policy_applied=True, universal=True
     )
     for name in KERNELS
 }
@@ -32,7 +32,7 @@ def routed(
     return Tensor._around(eager.route(owner, kind, ids, purpose, current_site(), nbytes or spec.nbytes))
 
 
-class RayFabric:
+class RayTransport:
     """Data goes from device to device through Ray's object store, and so through host memory."""
 
     def __init__(self, group: Group, purpose: str) -> None:
