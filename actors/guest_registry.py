@@ -1,6 +1,6 @@
 """What the scheduler knows of guests: users' tasks and actors that run ops on a context's devices.
 
-Only the owner starts actors, and nobody can call it. So it asks now and then what the guests need.
+Only the owner, the program that made the context, starts actors. Nobody can call it, so it polls for what guests need.
 """
 
 from collections.abc import Container, MutableMapping
@@ -18,13 +18,13 @@ class GuestArrived(NamedTuple):
 
 
 class GuestLeft(NamedTuple):
-    """Told by the guest, and by each device that has freed its values."""
+    """Sent by the guest, and by each device that has freed its values."""
 
     client: str
 
 
 class TaskEnded(NamedTuple):
-    """The guest stays for its worker's next task, which must not get the failures of ops with lower ids."""
+    """A task has ended, but its worker keeps the client. The next task must not get the failures of lower ids."""
 
     client: str
     below: int
@@ -40,23 +40,23 @@ class DeviceWanted(NamedTuple):
     device: str
 
 
-class OrdersAsked(NamedTuple):
-    """Answered with `Orders`."""
+class GuestRequestsAsked(NamedTuple):
+    """Answered with `GuestRequests`."""
 
     last: bool = False  # the context is closing, so no guest will read anything any more
 
 
-class Orders(NamedTuple):
+class GuestRequests(NamedTuple):
     devices: tuple[str, ...]  # to start
     unread: tuple[Unread, ...]  # to report; each is handed out once
     tasks: int  # how many guests are expected to leave soon
 
 
-GuestEvent: TypeAlias = GuestArrived | GuestLeft | TaskEnded | DevicesAsked | DeviceWanted | OrdersAsked
-QUESTIONS = DevicesAsked, DeviceWanted, OrdersAsked
+GuestEvent: TypeAlias = GuestArrived | GuestLeft | TaskEnded | DevicesAsked | DeviceWanted | GuestRequestsAsked
+QUESTIONS = DevicesAsked, DeviceWanted, GuestRequestsAsked
 
 
-class GuestBook:
+class GuestRegistry:
     def __init__(self, failures: MutableMapping[str, UnreadFailures], running: Container[str]) -> None:
         self._failures, self._running = failures, running
         self._guests: dict[str, bool] = {}
@@ -79,7 +79,7 @@ class GuestBook:
         self.take_over(client)
 
     def take_over(self, client: str) -> None:
-        """Moves the unread failures of a client's ended tasks to the owner's orders."""
+        """Moves the failures of a client's ended tasks from its unread ones to those that the owner reports."""
         if client not in self._ended_below or (failures := self._failures.get(client)) is None:
             return
         if (taken := failures.take(self._ended_below[client])) is not None:
@@ -89,10 +89,10 @@ class GuestBook:
         if device not in self._running:
             self._wanted.add(device)
 
-    def orders(self, last: bool) -> Orders:
+    def requests(self, last: bool) -> GuestRequests:
         for client in list(self._guests) if last else ():
             self.leave(client)
         devices = tuple(sorted(device for device in self._wanted if device not in self._running))
-        orders = Orders(devices, tuple(self._unread), sum(not stays for stays in self._guests.values()))
+        requests = GuestRequests(devices, tuple(self._unread), sum(not stays for stays in self._guests.values()))
         self._wanted, self._unread = set(), []
-        return orders
+        return requests

@@ -1,4 +1,4 @@
-"""Holds a guest's calls to a device back until their imports are ready.
+"""Delays a guest's calls to a device until the objects that they import are ready.
 
 All guests of a device share one of its threads. If one waited there, it could be waiting for a call behind it.
 """
@@ -17,7 +17,7 @@ _PAUSE_SECONDS = 0.0005  # between an import's arrival and the sending of the ca
 
 
 class HeldReply(Reply):
-    """The reply to a call that may not have been sent. Until it is, the reply stands in for its own reference."""
+    """The reply to a call that may not have been sent. Until then, its `ref` is the reply itself."""
 
     def __init__(self, cluster: Cluster, queue: "HeldCalls") -> None:
         super().__init__(cluster, self)
@@ -40,16 +40,16 @@ class HeldReply(Reply):
         return self.ref
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A call that names it is sent only after it has been."""
+        """Pickles as the real reference: a call that mentions this reply is always sent after this one."""
         return _same, (self.ref,)
 
     def _is_sent(self, timeout: float) -> bool:
-        """It waits inside Ray, which lends the task's CPU meanwhile, maybe to the task that it waits for."""
+        """It waits inside Ray, which then frees this task's CPU: the task that it waits for may need that."""
         end = time.monotonic() + timeout
         while self.ref is self and (remaining := end - time.monotonic()) > 0:
             self._cluster.check()
-            obstacle = self._queue.obstacle
-            if obstacle is None or obstacle.done(remaining):
+            awaited = self._queue.awaited
+            if awaited is None or awaited.done(remaining):
                 time.sleep(_PAUSE_SECONDS)
         return self.ref is not self
 
@@ -72,12 +72,12 @@ class _Held(NamedTuple):
 
 
 class HeldCalls:
-    """The calls to one device, in order. Only the sender thread uses it; `wake` has it call `release`."""
+    """The calls to one device, in order. Only the sender thread uses it; `wake` makes that thread call `release`."""
 
     def __init__(self, cluster: Cluster, wake: Callable[[], None]) -> None:
         self._cluster, self._wake = cluster, wake
         self._calls: deque[_Held] = deque()
-        self.obstacle: Reply | None = None  # the import that the first call waits for
+        self.awaited: Reply | None = None  # the import that the first call waits for
 
     def add(self, send: Callable[[], Reply], sources: dict[int, Source], cancel_below: int) -> Reply:
         """`send` makes the call, which imports `sources`."""
@@ -100,7 +100,7 @@ class HeldCalls:
                     return self._watch(self._cluster.reply_of(ref))
             reply.ref = send().ref
             self._calls.popleft()
-        self.obstacle = None
+        self.awaited = None
         return None
 
     def abandon(self, answer: Any) -> None:
@@ -108,16 +108,16 @@ class HeldCalls:
         ref = self._cluster.put(answer) if self._calls else None
         while self._calls:
             self._calls.popleft().reply.ref = ref
-        self.obstacle = None
+        self.awaited = None
 
-    def _watch(self, obstacle: Reply) -> None:
+    def _watch(self, awaited: Reply) -> None:
         def wait() -> None:
             with suppress(FailedPreconditionError):  # the context has been closed
-                while self.obstacle is obstacle:
-                    if obstacle.done(SLICE_SECONDS):
-                        self.obstacle = None
+                while self.awaited is awaited:
+                    if awaited.done(SLICE_SECONDS):
+                        self.awaited = None
                         self._wake()
 
-        if self.obstacle is None or self.obstacle.ref is not obstacle.ref:
-            self.obstacle = obstacle
+        if self.awaited is None or self.awaited.ref is not awaited.ref:
+            self.awaited = awaited
             self._cluster.in_background(wait)

@@ -92,16 +92,16 @@ def _arrange(spots: list[_Spot]) -> None:
 
 
 def _spread(row: list[_Spot]) -> None:
-    """Parts the spots that overlap, moving them as little as possible: crowds move as one, about their mean."""
+    """Separates the spots that overlap, moving them as little as possible: each cluster keeps its mean."""
     row.sort(key=lambda spot: spot.x)
-    offsets, crowds = [0.0], []
+    offsets, clusters = [0.0], []
     for left, right in pairwise(row):
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + _GAP)
     for spot, offset in zip(row, offsets, strict=True):
-        crowds.append([spot.x - offset])
-        while len(crowds) > 1 and _mean(crowds[-2]) > _mean(crowds[-1]):
-            crowds[-2:] = [crowds[-2] + crowds[-1]]
-    shifts = [shift for crowd in crowds for shift in [_mean(crowd)] * len(crowd)]
+        clusters.append([spot.x - offset])
+        while len(clusters) > 1 and _mean(clusters[-2]) > _mean(clusters[-1]):
+            clusters[-2:] = [clusters[-2] + clusters[-1]]
+    shifts = [shift for cluster in clusters for shift in [_mean(cluster)] * len(cluster)]
     for spot, offset, shift in zip(row, offsets, shifts, strict=True):
         spot.x = offset + shift
 
@@ -128,7 +128,7 @@ def _box(box: Box, spot: _Spot, colour: str) -> html.Markup:
 
 
 def _edge(route: list[_Spot]) -> html.Markup:
-    """It ends in a head of its own: a shared marker needs an id, which the drawings on a page would share too."""
+    """It draws its own head: a shared marker needs an id, which the drawings on a page would share too."""
     *passed, target = route
     arrivals = sorted(target.above, key=lambda spot: spot.x)
     share = (arrivals.index(passed[-1]) + 1) / (len(arrivals) + 1) - 0.5

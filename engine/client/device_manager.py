@@ -3,7 +3,7 @@
 from collections import Counter
 
 from eagre.actors import scheduler_state as events
-from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, new_home
+from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, choose_node
 from eagre.devices.protocol.instructions import QUEUE, STEP, Step
 from eagre.devices.protocol.names import LOCAL_JOB
 from eagre.engine.client.queues import DeviceQueue
@@ -20,7 +20,7 @@ class DeviceManager:
         self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
         self.recording = False  # a profile is open
         self._ever_listed: dict[str, DeviceInfo] = {}
-        self._moved: dict[str, DeviceInfo] = {}  # from lost nodes
+        self._moved: dict[str, DeviceInfo] = {}  # devices that were moved off lost nodes
 
     def refresh(self) -> bool:
         """Looks for nodes that have joined or left, and says whether the devices have changed."""
@@ -51,21 +51,21 @@ class DeviceManager:
         self._scheduler.tell(events.DeviceStarted(queue.device, queue.epoch, handle))
 
     def relocate(self, queue: DeviceQueue) -> bool:
-        """Finds a device whose node is gone another that has room for its values, and says whether there is one."""
+        """Moves a device whose node is gone to a node with room for its values. Returns whether there was one."""
         held = self._bytes_held()
         used = [(self.devices[name], nbytes) for name, nbytes in held.items() if name in self.devices]
         nodes = {info.node for info in self.devices.values()}
-        info = new_home(self._ever_listed[queue.device], held[queue.device], nodes, used)
+        info = choose_node(self._ever_listed[queue.device], held[queue.device], nodes, used)
         if info is not None:
             self._moved[queue.device] = info
             self.refresh()
         return queue.device in self.devices
 
     def _bytes_held(self) -> Counter[str]:
-        """By the specs of the live values, for each device that runs."""
+        """The bytes on each running device, estimated from the specs of the live values."""
         queues = self._sender.queues
         held = Counter({queue.device: 0 for queue in queues if queue.started})
-        records = (lease.record for lease in list(self._sender.live.values()))
+        records = (weak.record for weak in list(self._sender.live.values()))
         for (index, code), count in Counter((record[QUEUE], record[STEP]) for record in records).items():
             step = Step.decode(code)
             specs = step.inputs[:1] if step.op == "broadcast_to" else step.outputs  # that view may look far larger

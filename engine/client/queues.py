@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
     @property
     def is_stale(self) -> bool:
-        """Whether the process that it went to has been given up."""
+        """Whether the process that it went to has died."""
         return self.in_flight is not self.queue.in_flight
 
     def note_answer(self) -> None:
@@ -41,11 +41,11 @@ class Call(NamedTuple):
 
 
 class InFlight:
-    """Only the sender thread changes it, except that a reader may advance `finished`."""
+    """The unfinished batches of one process of a device. Only the sender thread changes it, apart from `finished`."""
 
     def __init__(self, epoch: int) -> None:
-        self.epoch = epoch
-        self.finished = 0  # batches run in order, so one mark tells all
+        self.epoch = epoch  # how many processes the device had before this one
+        self.finished = 0  # batches run in order, so the number of the last one is enough
         self.calls: deque[tuple[Call, int, int, object]] = deque()
         self._entries = self._bytes = 0
 
@@ -59,7 +59,7 @@ class InFlight:
     def retire(self, *, ask: bool) -> Call | None:
         """Forgets finished batches, whose replies may hold memory. With `ask`, it asks Ray which they are.
 
-        Returns the last of them whose outcome nobody knows.
+        Returns the last of them whose reply nobody has looked at.
         """
         unseen = None
         while self.calls:
@@ -73,11 +73,11 @@ class InFlight:
             self._bytes -= nbytes
         return unseen
 
-    def oldest(self) -> Call | None:
+    def unfinished(self) -> list[Call]:
         self.retire(ask=True)
-        return self.calls[0][0] if self.calls else None
+        return [call for call, *_ in self.calls]
 
-    def blocker(self) -> Call | None:
+    def backpressure(self) -> Call | None:
         """The batch to wait for before issuing more, if too much is in flight."""
         if self._over_bounds():
             self.retire(ask=True)
@@ -89,7 +89,7 @@ class InFlight:
 
 
 @dataclass(eq=False)
-class Shipment:
+class Transfer:
     """A value on its way to a device, behind an object reference."""
 
     ref: Any
@@ -103,15 +103,15 @@ class Shipment:
         return Source(self.ref, self.renewable, self.is_upload or self.origin is not None)
 
 
-def sources_of(imports: dict[int, Shipment]) -> dict[int, Source]:
+def sources_of(imports: dict[int, Transfer]) -> dict[int, Source]:
     """Not a plain dict, so that wherever it passes through Ray's serializer, it is pickled whole."""
-    return OrderedDict((id, shipment.source) for id, shipment in imports.items())
+    return OrderedDict((id, transfer.source) for id, transfer in imports.items())
 
 
 class Cancellation(NamedTuple):
-    """Which ops it reached depends on timing, so the device is asked, and a replay cancels the same."""
+    """One `eg.cancel()`. Which ops it reached depends on timing, so `call` asks the device, for a later replay."""
 
-    first: int  # of the batches that were unfinished
+    first: int  # the number of the first unfinished batch
     below: int
     call: Call
 
@@ -123,24 +123,24 @@ class DeviceQueue:
         self.index = index
         self.device = device
         self.is_grouped = False  # it is a group, or a member of one
-        self._behind: list[Group] = []  # its groups that have been given entries since it last looked
+        self._pending_groups: list[Group] = []  # its groups with entries that it has not yet taken
         self.kernels: dict[str, bytes] = {}  # of the custom ops placed here; any thread may add one
         self.kernel_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by op
         self.defined: set[str] = set()  # the kernels and variants that this epoch has been sent
         self.forgotten: list[str] = []  # kernels whose ops are gone
         self.entries: list[Any] = []  # the next batch
         self.bundled = 0  # the number of entries inside its bundles
-        self.imports: dict[int, Shipment] = {}  # what rides with it, by output id
+        self.imports: dict[int, Transfer] = {}  # the transfers that go with it, by output id
         self.sent = 0
         self.in_flight = InFlight(0)
         self.started = False
         self.cancellations: list[Cancellation] = []  # since the checkpoint
-        self.stopped: dict[int, Failure] = {}  # its ops that were called off, as far as a death has told
+        self.stopped: dict[int, Failure] = {}  # ops stopped by another component's failure, for a replay
         self.finished_before = 0  # the last batch that an earlier epoch was seen to finish
-        self.untraced = 0  # the last batch that went to a node that is gone
-        self.losses: dict[int, Failure] = {}  # how each epoch ended that was not rebuilt
+        self.untraced = 0  # the last batch whose progress file was lost with its node
+        self.losses: dict[int, Failure] = {}  # by epoch, the deaths after which it was not rebuilt
         self.loss: Failure | None = None  # the last of them
-        self.lost_batches = 0  # up to this one they belonged to those epochs
+        self.lost_batches = 0  # the last batch that was sent before that
 
     @property
     def epoch(self) -> int:
@@ -161,8 +161,8 @@ class DeviceQueue:
         return self.started or self.has_ops()
 
     def is_up_to_date(self) -> bool:
-        """Whether its device runs, and is owed nothing but frees."""
-        return self.started and not (self._behind or self.imports) and self.has_its_kernels()
+        """Whether its device runs, and only plain entries are waiting for it."""
+        return self.started and not (self._pending_groups or self.imports) and self.has_its_kernels()
 
     def has_its_kernels(self) -> bool:
         return len(self.defined) == len(self.kernels) + len(variants.shipped) and not self.forgotten
@@ -175,45 +175,41 @@ class DeviceQueue:
         self.catch_up()
         self.entries.append(entry)
 
-    def receive(self, record: Record, shipment: Shipment) -> None:
-        """Adds an op whose value is shipped."""
-        self.imports[record[OUTPUT]] = shipment
+    def receive(self, record: Record, transfer: Transfer) -> None:
+        """Adds an op whose value arrives by a transfer."""
+        self.imports[record[OUTPUT]] = transfer
         self.append(record)
 
     def catch_up(self) -> None:
         """Takes what its groups have been given, which keeps all its entries in program order."""
-        if self._behind:
-            for group in self._behind:
+        if self._pending_groups:
+            for group in self._pending_groups:
                 if group.entries:
                     group.spread()
-            self._behind.clear()
+            self._pending_groups.clear()
 
     def loss_of(self, id: int) -> Failure | None:
         """Why a value is gone, if it died with an earlier epoch."""
         return self.loss if self.loss is not None and id < self.loss.id else None
 
-    def launch(self, reply: "Reply", payload_bytes: int, sources: dict[int, Source], *, awaited: bool) -> Call:
+    def mark_sent(self, reply: "Reply", payload_bytes: int, sources: dict[int, Source], *, awaited: bool) -> Call:
         """Notes that the next batch has gone."""
         self.sent += 1
         count, nbytes = len(self.entries) + self.bundled, payload_bytes
-        for shipment in self.imports.values():
-            nbytes += shipment.nbytes
+        for transfer in self.imports.values():
+            nbytes += transfer.nbytes
         self.entries.clear()
         self.imports, self.bundled = {}, 0
         return self.in_flight.add(Call(self, self.in_flight, self.sent, reply, awaited), count, nbytes, sources)
 
-    def queued(self) -> int:
-        self.in_flight.retire(ask=True)
-        return len(self.in_flight.calls)
-
-    def succeed(self, epoch: int, *, moved: bool) -> None:
-        """Goes over to a process that will be given all that the last one had."""
+    def restart(self, epoch: int, *, moved: bool) -> None:
+        """Switches to a new process, in which the values will be rebuilt."""
         self.finished_before = max(self.finished_before, self.in_flight.finished)
         self.untraced = self.sent if moved else self.untraced
         self.in_flight = InFlight(epoch)
 
     def lose(self, epoch: int, loss: Failure) -> None:
-        """Goes over to a process that starts empty."""
+        """Switches to a new process, which starts empty."""
         self.loss = self.losses[self.epoch] = loss
         self.in_flight = InFlight(epoch)
         self.start_afresh()
@@ -245,7 +241,7 @@ class Group(DeviceQueue):
         if not self.entries:
             for member in self._members:
                 member.catch_up()  # with the other groups that it is in
-                member._behind.append(self)
+                member._pending_groups.append(self)
         self.entries.append(entry)
 
     def spread(self) -> None:

@@ -1,4 +1,4 @@
-"""A client's line to the scheduler, which it rebuilds if that dies."""
+"""A client's connection to the scheduler, which it rebuilds if that dies."""
 
 import logging
 from contextlib import suppress
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from eagre.actors.scheduler_state import QUESTIONS, Event, SchedulerState
 from eagre.devices.protocol.errors import DeadlineExceededError, UnavailableError
-from eagre.engine.base.promise import FOREVER, Deadline, wait_for
+from eagre.engine.base.deadlines import FOREVER, Deadline, wait_for
 from eagre.engine.client.sender import Sender
 
 if TYPE_CHECKING:
@@ -52,5 +52,5 @@ class SchedulerLink:
         for reply in [
             cluster.call(queue.device, "attach", scheduler) for queue in self._sender.queues if queue.started
         ]:
-            with suppress(UnavailableError, DeadlineExceededError):  # its replacement, or it, will report later
+            with suppress(UnavailableError, DeadlineExceededError):  # the device or its replacement reports later
                 wait_for(reply, deadline)

@@ -1,5 +1,6 @@
 """Values: what tensors refer to. A value is immutable, and is freed when nothing refers to it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from eagre.devices.protocol.errors import FailedPreconditionError
@@ -7,29 +8,27 @@ from eagre.devices.protocol.instructions import OUTPUT, Record
 from eagre.devices.protocol.names import parse_name
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.client.queues import Call, DeviceQueue
-from eagre.engine.client.sender import Lease
+from eagre.engine.client.sender import WeakValue
 from eagre.engine.runtime.context import Context
 from eagre.engine.runtime.runtime import Runtime
 
 _MAX_KINDS = 65_536
 
 
+@dataclass(eq=False, slots=True)
 class Kind:
     """All that dispatch needs to know of an input. Interned, so that it hashes by identity."""
 
-    __slots__ = ("deliberate", "from_shape", "host_data", "queue", "spec")
-
-    def __init__(self, spec: Spec, queue: DeviceQueue, deliberate: bool, host_data: bool, from_shape: bool) -> None:
-        self.spec = spec
-        self.queue = queue
-        self.deliberate = deliberate  # placed on purpose, or derived from such
-        self.host_data = host_data  # a constant from the caller
-        self.from_shape = from_shape  # a shape, or integer arithmetic on shapes and constants
+    spec: Spec
+    queue: DeviceQueue
+    user_placed: bool  # placed by a device scope or `device=`, or computed from such a value
+    host_data: bool  # a constant from the caller
+    from_shape: bool  # a shape, or integer arithmetic on shapes and constants
 
     @property
-    def whereabouts(self) -> tuple[DeviceQueue, bool, bool, bool]:
+    def traits(self) -> tuple[DeviceQueue, bool, bool, bool]:
         """All but its spec."""
-        return self.queue, self.deliberate, self.host_data, self.from_shape
+        return self.queue, self.user_placed, self.host_data, self.from_shape
 
     @property
     def on_host(self) -> bool:
@@ -41,7 +40,7 @@ class Kind:
         return str(parse_name(self.queue.device)._replace(type="CPU", number=0)) if self.on_host else self.queue.device
 
     def with_spec(self, runtime: Runtime, spec: Spec) -> "Kind":
-        return kind_of(runtime, spec, *self.whereabouts)
+        return kind_of(runtime, spec, *self.traits)
 
 
 def kind_of(runtime: Runtime, *traits: Any) -> Kind:
@@ -53,7 +52,7 @@ def kind_of(runtime: Runtime, *traits: Any) -> Kind:
 
 
 class Value:
-    """Dispatch fills the slots itself, since a constructor call would be a tenth of an op's cost."""
+    """Made by `new_value`, since a call of `__init__` would be a tenth of an op's cost."""
 
     __slots__ = (
         "__weakref__",
@@ -83,10 +82,10 @@ class Value:
     def record(self) -> Record:
         """The record of the op that made it, which outlives the log."""
         sender = self.runtime.sender
-        lease = sender.live.get(self.id)
-        if lease is None:
+        weak = sender.live.get(self.id)
+        if weak is None:
             raise FailedPreconditionError(str(sender.closed))
-        return lease.record
+        return weak.record
 
 
 def new_value(context: Context, runtime: Runtime, kind: Kind, record: Record) -> Value:
@@ -97,6 +96,6 @@ def new_value(context: Context, runtime: Runtime, kind: Kind, record: Record) ->
     value.runtime = runtime
     sender = runtime.sender
     value.id = id = record[OUTPUT]
-    sender.live[id] = lease = Lease(value, sender.note_drop)
-    lease.record = record
+    sender.live[id] = weak = WeakValue(value, sender.note_drop)
+    weak.record = record
     return value

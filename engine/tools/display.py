@@ -10,7 +10,7 @@ from eagre.devices.kernels.indexing import OPERAND
 from eagre.devices.protocol.errors import DeadlineExceededError, OpError
 from eagre.devices.protocol.names import short_name
 from eagre.engine.base import html
-from eagre.engine.base.promise import Deadline, wait_for
+from eagre.engine.base.deadlines import NO_ANSWER, Deadline, wait_for
 from eagre.engine.client.queues import Group
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
@@ -21,14 +21,14 @@ from eagre.engine.runtime.scope import entered
 from eagre.engine.runtime.value import Value
 from eagre.engine.transforms.parallel import ops
 
-_PATIENCE_SECONDS = 1.0
-_GLANCE_SECONDS = 0.02
+_TIMEOUT_SECONDS = 1.0
+_SHORT_WAIT_SECONDS = 0.02
 _START_SECONDS = 10.0
 _COMPONENTS = 8  # shown of a parallel tensor
 _ITEMS_OF_A_COMPONENT = 100  # of a larger one, only the edges are shown
 _TONES: dict[str, html.Tone] = {"ready": "good", "pending": "busy", "failed": "bad"}
 
-_gave_up: dict[str, float] = {}  # when a display last waited in vain, by device
+_gave_up: dict[str, float] = {}  # when a display last timed out, by device
 
 
 class Snapshot(NamedTuple):
@@ -84,11 +84,11 @@ def _contents(tensor: Tensor) -> tuple[str, str]:
     device = value.kind.queue.device
     _await_start(value)
     # Or a list of a hundred pending tensors would take a hundred waits to print.
-    hurried = time.monotonic() - _gave_up.get(device, -np.inf) < _PATIENCE_SECONDS
+    hurried = time.monotonic() - _gave_up.get(device, -np.inf) < _TIMEOUT_SECONDS
     try:
-        with entered(None, False, None):  # no trace, gradient or device scope has a say in this
+        with entered(None, False, None):  # no trace, gradient or device scope applies to this
             show = _components if type(value.kind.queue) is Group else _items
-            return "ready", show(Tensor._around(value), Deadline(_GLANCE_SECONDS if hurried else _PATIENCE_SECONDS))
+            return "ready", show(Tensor._around(value), Deadline(_SHORT_WAIT_SECONDS if hurried else _TIMEOUT_SECONDS))
     except DeadlineExceededError:
         _gave_up[device] = time.monotonic()
         raise
@@ -99,7 +99,7 @@ def _await_start(value: Value) -> None:
     deadline = Deadline(_START_SECONDS)
     for queue in value.kind.queue.members:
         if queue.in_flight.finished == 0:
-            with suppress(OpError):  # the read will say what is wrong
+            with suppress(*NO_ANSWER):  # the read will say what is wrong
                 wait_for(control(value.runtime, queue, "health").reply, deadline)
 
 
