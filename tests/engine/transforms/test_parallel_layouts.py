@@ -87,9 +87,9 @@ def test_half_precision_is_rounded_once(half, size, length):
     for op, parts in (("mean", stacked), ("sum", (stacked / 64).astype(half))):
         expected = getattr(parts.astype("float32"), op)(0).astype(half)
         for x in (Spread(list(parts)), Spread(list(parts), Spec(None, None))):
-            (result,) = layouts.all_reduce(LocalFabric(size), [x], op)
+            (result,) = layouts.all_reduce(LocalTransport(size), [x], op)
             np.testing.assert_array_equal(result.arrays[-1], expected, strict=True)
-    scattered = layouts.reduce_scatter(LocalFabric(size), x)
+    scattered = layouts.reduce_scatter(LocalTransport(size), x)
     np.testing.assert_array_equal(np.concatenate(scattered.arrays), expected, strict=True)
 
 
