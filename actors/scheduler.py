@@ -22,7 +22,7 @@ class Scheduler:
                 case CancelWork(device, client, below):
                     calls.append(device.cancel.remote(client, below))
                 case StopCall(device, failure):
-                    device.call_off.remote(failure)
+                    device.stop_call.remote(failure)
         if calls:  # once `cancel()` returns, no device starts another of those ops
             ray.wait(calls, num_returns=len(calls), timeout=_CANCEL_SECONDS)
         return answer

@@ -27,9 +27,9 @@ LOG_BYTES = 2 << 20  # a twelfth of the usual, so that kills also meet checkpoin
 
 def training() -> list[Any]:
     """Data-parallel SGD with variables, dropout, a traced step and an all-reduce."""
-    rng, pd = np.random.default_rng(0), eg.ParallelDevice(DEVICES)
+    rng, parallel = np.random.default_rng(0), eg.ParallelDevice(DEVICES)
     eg.context().set_global_seed(0)
-    with pd:
+    with parallel:
         weights = [eg.Variable(0.1 * rng.standard_normal(shape, np.float32)) for shape in ((256, 128), (128, 1))]
 
     def loss(weights: Any, x: Any, y: Any) -> Any:
@@ -38,7 +38,7 @@ def training() -> list[Any]:
 
     @eg.function
     def step(x: Any, y: Any) -> Any:
-        with pd:
+        with parallel:
             value, gradients = eg.collective.all_reduce(eg.value_and_grad(loss)(weights, x, y), "mean")
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.assign_sub(0.05 * gradient)
@@ -47,11 +47,11 @@ def training() -> list[Any]:
     losses = []
     for number in range(400):
         x = rng.standard_normal((256, 256), np.float32)
-        value = step(pd.shard(x), pd.shard(np.sin(x[:, :1])))
+        value = step(parallel.shard(x), parallel.shard(np.sin(x[:, :1])))
         if number % 20 == 0:
-            losses.append(pd.unpack(value)[0].numpy())
+            losses.append(parallel.unpack(value)[0].numpy())
     assert losses[-1] < losses[0]
-    return [*losses, *eg.get([pd.unpack(weight) for weight in weights])]
+    return [*losses, *eg.get([parallel.unpack(weight) for weight in weights])]
 
 
 def solver() -> list[Any]:

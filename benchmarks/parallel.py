@@ -76,15 +76,15 @@ def gloo() -> Iterator[Callable[[int, int], None]]:
 
 def all_reduces() -> Iterator[Result]:
     """Each all-reduce takes the result of the one before, as Gloo's do."""
-    with parallel_cpus(2) as pd, gloo() as theirs:
+    with parallel_cpus(2) as parallel, gloo() as theirs:
 
         def ours(x: eg.Tensor, count: int, *, waiting: bool = False) -> None:
             for _ in range(count):
                 x = all_reduce(x).wait() if waiting else all_reduce(x)
-            assert [first.item() for first in eg.get(pd.unpack(x[0]))] == [2.0**count] * 2
+            assert [first.item() for first in eg.get(parallel.unpack(x[0]))] == [2.0**count] * 2
 
         for name, items, count, goal in (("64 B", 16, 50, 2.0), ("64 MB", 16 << 20, 4, 1.0)):
-            with pd:
+            with parallel:
                 x = eg.ones(items)
             contenders = partial(ours, x, count), partial(ours, x, count, waiting=True), partial(theirs, items, count)
             chained, awaited, peer = medians(*contenders, rounds=11, per=count, rest=0.1)
@@ -97,14 +97,14 @@ def parallel_scaling() -> Iterator[Result]:
     with parallel_cpus(max(2, len(os.sched_getaffinity(0)))) as everything:
         host = np.full((768, 768), 1 / 768, np.float32)
 
-        def work(pd: eg.ParallelDevice, x: eg.Tensor) -> None:
+        def work(parallel: eg.ParallelDevice, x: eg.Tensor) -> None:
             y = x
             for _ in range(10):
                 y = y @ x
-            np.testing.assert_allclose(eg.get(pd.unpack(eg.sum(y))), 768, rtol=1e-3)
+            np.testing.assert_allclose(eg.get(parallel.unpack(eg.sum(y))), 768, rtol=1e-3)
 
         groups = [eg.ParallelDevice(everything.components[:count]) for count in (1, 2)]
-        one, two = medians(*(partial(work, pd, pd.pack([host] * len(pd)) * 1) for pd in groups), rounds=15, rest=0.1)
+        one, two = medians(*(partial(work, parallel, parallel.pack([host] * len(parallel)) * 1) for parallel in groups), rounds=15, rest=0.1)
         yield Result("matmuls on 2 components, per matmul", two / 20, "on 1 component", one / 10, round(1 / 1.8, 3))
 
 
@@ -133,7 +133,7 @@ def _chain(one: eg.Tensor, count: int) -> eg.Tensor:
 def parallel_costs() -> Iterator[Result]:
     with parallel_cpus(8) as eight:
         two = eg.ParallelDevice(eight.components[:2])
-        ones = [pd.pack([np.ones(16, np.float32)] * len(pd)) * 1 for pd in (eight, two)]
+        ones = [parallel.pack([np.ones(16, np.float32)] * len(parallel)) * 1 for parallel in (eight, two)]
         assert [x.item() for x in eg.get(eight.unpack(_chain(ones[0], 9)[0]))] == [10] * 8
         many, few = _callers_seconds(partial(_chain, count=20_000), ones, per=20_000, rounds=21)
         yield Result("the caller's cost per op, on 8 components", many, "on 2", few, 1.5)

@@ -79,16 +79,16 @@ def recovery_time() -> Iterator[Result]:
 def recovery_in_a_collective() -> Iterator[Result]:
     logging.getLogger("eagre").setLevel(logging.ERROR)
     times = []
-    with parallel_cpus(2) as pd:
+    with parallel_cpus(2) as parallel:
         for _ in range(3):
-            with pd:
+            with parallel:
                 x = eg.ones(100_000).wait()
             for _ in range(50):
                 x = eg.collective.all_reduce(x, "mean")
 
             def recover(x: Any = x) -> None:
-                eg.testing.kill_device(pd.components[1])
-                np.testing.assert_array_equal(eg.get(pd.unpack(x)), 1)
+                eg.testing.kill_device(parallel.components[1])
+                np.testing.assert_array_equal(eg.get(parallel.unpack(x)), 1)
 
             times.append(seconds(recover))
     yield Result("from a kill amid 50 all-reduces to the answer", max(times), "allowed", 5, 1.0)

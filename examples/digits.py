@@ -41,8 +41,8 @@ def share_of_loss(weights, images, labels):
 
 def train(devices: Sequence[str], images: np.ndarray, labels: np.ndarray, epochs: int):
     """Returns the trained weights, and each step's loss."""
-    pd = eg.ParallelDevice(devices)
-    with pd:
+    parallel = eg.ParallelDevice(devices)
+    with parallel:
         weights = eg.tree_map(eg.Variable, first_weights())
         velocity = eg.tree_map(lambda w: eg.Variable(eg.zeros_like(w)), weights)
 
@@ -55,13 +55,13 @@ def train(devices: Sequence[str], images: np.ndarray, labels: np.ndarray, epochs
         return loss
 
     rng, losses = np.random.default_rng(0), []
-    with trange(epochs, desc=f"on {len(pd)} of the devices", unit="epoch", file=sys.stdout) as progress:
+    with trange(epochs, desc=f"on {len(parallel)} of the devices", unit="epoch", file=sys.stdout) as progress:
         for _ in progress:
             batches = rng.permutation(len(images))[: len(images) // BATCH * BATCH].reshape(-1, BATCH)
-            pending = [step(pd.shard(images[batch]), pd.shard(labels[batch])) for batch in batches]
-            losses += eg.get([pd.unpack(loss)[0] for loss in pending])  # the epoch's only wait
+            pending = [step(parallel.shard(images[batch]), parallel.shard(labels[batch])) for batch in batches]
+            losses += eg.get([parallel.unpack(loss)[0] for loss in pending])  # the epoch's only wait
             progress.set_postfix(loss=f"{np.mean(losses[-len(batches) :]):.4f}", refresh=False)
-    return eg.tree_map(lambda w: pd.unpack(w)[0], weights), np.array(losses)
+    return eg.tree_map(lambda w: parallel.unpack(w)[0], weights), np.array(losses)
 
 
 def main() -> None:

@@ -19,12 +19,12 @@ class FailedInside(Exception):
         self.failure = failure
 
 
-class CalledOff(FailedInside):
+class CallStopped(FailedInside):
     """Ends a joint call with the failure that another component had in it."""
 
 
 class JointCalls:
-    """A call on a parallel device is joint: all its programs carry one number, under which it can be called off."""
+    """A call on a parallel device is joint: all its programs carry one number, under which it can be stopped."""
 
     _CAPACITY = 4096
 
@@ -34,21 +34,21 @@ class JointCalls:
         self.listening = True  # false while a batch runs again that had finished
         self.alert: Callable[[], None] = lambda: None  # reports this device's failures at once
 
-    def call_off(self, cause: Failure) -> None:
+    def stop_call(self, cause: Failure) -> None:
         """From another thread."""
         self._causes.setdefault(cause.call, cause)
         if len(self._causes) > self._CAPACITY:
             del self._causes[next(iter(self._causes))]
 
     def cause(self, call: int | None) -> Failure | None:
-        """The failure for which a call was called off, if it was."""
+        """The failure for which a call was stopped, if it was."""
         return self._causes.get(call) if self.listening else None
 
     def ending(self, call: int, failure: Failure) -> FailedInside:
         """How a joint call ends whose program has stopped with this failure."""
         if failure.error_type is not CancelledError:
             return FailedInside(replace(failure, call=call))
-        return CalledOff(cause) if (cause := self.cause(call)) else FailedInside(failure)
+        return CallStopped(cause) if (cause := self.cause(call)) else FailedInside(failure)
 
     def note_stop(self, device: str, op: int, cause: Failure) -> Failure:
         """Returns the report for the scheduler."""

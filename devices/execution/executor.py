@@ -12,7 +12,7 @@ from eagre.devices.backends.hardware import Hardware
 from eagre.devices.backends.interface import Unsupported
 from eagre.devices.backends.transfers import HOST_TO_DEVICE
 from eagre.devices.execution import undo
-from eagre.devices.execution.calls import Call, CalledOff, FailedInside
+from eagre.devices.execution.calls import Call, CallStopped, FailedInside
 from eagre.devices.execution.interpreter import Interpreter, Receive, is_text
 from eagre.devices.execution.pipeline import Group, Pipeline, Planned, Steps, Task
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
@@ -130,7 +130,7 @@ class Executor(Interpreter):
         store, frame, first, joint_calls = self.store, self._frame, record[OUTPUT], self.joint_calls
         joint = operands[-1] if op.step.attrs.get("joint") else None
         if (cause := joint_calls.cause(joint)) is not None:
-            raise CalledOff(cause)
+            raise CallStopped(cause)
         frame.recorder = self.recorder
         frame._call_is_cancelled = is_cancelled = partial(self._is_cancelled, first)
         if joint is not None:

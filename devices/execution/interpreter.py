@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.backends.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Transfers
-from eagre.devices.execution.calls import CalledOff, FailedInside, JointCalls
+from eagre.devices.execution.calls import CallStopped, FailedInside, JointCalls
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
 from eagre.devices.execution.progress import Progress
 from eagre.devices.kernels import collectives
@@ -159,7 +159,7 @@ class Interpreter(ABC):
     def _fail(self, op: Prepared, id: int, operands: list[Any], error: Exception, outputs: Sequence[int]) -> None:
         self.hardware.synchronize()  # the error may mean that the device is lost
         step = op.step
-        if isinstance(error, CalledOff):
+        if isinstance(error, CallStopped):
             failure, here = error.failure, self.steps.custom.components[step.device].device
             self.failures.append(self.joint_calls.note_stop(here, id, failure))
         elif isinstance(error, FailedInside):

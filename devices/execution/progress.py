@@ -75,6 +75,6 @@ class Progress:
     def ops_at_death(self, batch: int) -> Counter[int]:
         return Counter(death.op for death in self.deaths if death.batch == batch)
 
-    def follows_a_setback(self) -> bool:
+    def died_during_replay(self) -> bool:
         """Whether the last process died before it had caught up with those before it."""
         return bool(self.deaths and self.has_passed(self.deaths[-1].batch))

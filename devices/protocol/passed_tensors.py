@@ -21,5 +21,5 @@ class PassedTensor(NamedTuple):
     spec: Spec | None = None
     made_by: Step | None = None  # with the name that users know the op by
     device: str = ""
-    deliberate: bool = False
+    user_placed: bool = False
     host_data: bool = False

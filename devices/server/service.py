@@ -73,8 +73,8 @@ class Service:
         self._hardware.workers.resize(self._threads)
 
     @control
-    def overtake(self, client: str, number: int, request: Request) -> Any:
-        return pack(self._stream(client).overtake(number, request), request)
+    def answer_early(self, client: str, number: int, request: Request) -> Any:
+        return pack(self._stream(client).answer_early(number, request), request)
 
     @control
     def holds(self, client: str, id: int) -> bool:
@@ -90,8 +90,8 @@ class Service:
         self._stream(client).cancel(below)
 
     @control
-    def call_off(self, failure: Failure) -> None:
-        self._stream(failure.client).call_off(failure)
+    def stop_call(self, failure: Failure) -> None:
+        self._stream(failure.client).stop_call(failure)
 
     @control
     def renew(self, client: str, renewals: dict[int, Renewal]) -> None:
@@ -106,8 +106,8 @@ class Service:
                 self._network.report(known)
 
     @control
-    def follows_a_setback(self) -> bool:
-        return self._progress.follows_a_setback()
+    def died_during_replay(self) -> bool:
+        return self._progress.died_during_replay()
 
     @control
     def health(self) -> dict[str, int]:

@@ -31,7 +31,7 @@ class Stream:
         self.searches: dict[int, Search] = {}  # by ticket
         self._lock = threading.Lock()
         self._reached = -1  # the last batch that has run
-        self._overtaken: set[int] = set()  # later batches whose requests were answered early, by `overtake`
+        self._answered_early: set[int] = set()  # later batches whose requests `answer_early` has answered
         self._reported: tuple[Failure, ...] = ()  # those still unread, kept in case the scheduler dies
         self._unreported: set[int] = set()  # ops that fail only because they must not be replayed
         self._cancel_below = 0
@@ -44,8 +44,8 @@ class Stream:
                 self._execute(batch, sources)
             with self._lock:
                 self._reached = batch.number
-                if batch.request is None or batch.number in self._overtaken:
-                    self._overtaken.discard(batch.number)
+                if batch.request is None or batch.number in self._answered_early:
+                    self._answered_early.discard(batch.number)
                     return None
             return self._answer(batch.request)
         finally:  # before the reply, so that the scheduler knows of the failures by the time the client has it
@@ -101,9 +101,9 @@ class Stream:
         self._cancel_below = max(self._cancel_below, below)
         self._set_cancellable(None)
 
-    def call_off(self, cause: Failure) -> None:
+    def stop_call(self, cause: Failure) -> None:
         """From another thread."""
-        self.executor.joint_calls.call_off(cause)
+        self.executor.joint_calls.stop_call(cause)
 
     def _set_cancellable(self, cancellable: bool | None) -> None:
         """Work that was done before a death is not pending, although it is being done again."""
@@ -124,12 +124,12 @@ class Stream:
             self._reported = tuple(f for f in (*self._reported, *failures) if f.id in unread and not f.stopped)
             failures.clear()
 
-    def overtake(self, number: int, request: Request) -> Any:
+    def answer_early(self, number: int, request: Request) -> Any:
         """From another thread, answers a read whose values exist but which waits behind later ops."""
         with self._lock:
             if number <= self._reached or not self.holds(*request.args):
                 return None
-            self._overtaken.add(number)
+            self._answered_early.add(number)
         return self._answer(request)
 
     def holds(self, *ids: int) -> bool:
@@ -162,7 +162,7 @@ class Stream:
     def transfer_totals(self) -> dict[str, dict[str, int]]:
         return self.executor.transfers.totals
 
-    def settle(self) -> list[Failure]:
+    def unreported_failures(self) -> list[Failure]:
         """Marks the end of the work so far, and hands over what the scheduler could not be told."""
         self.executor.hardware.synchronize()
         return list(self.executor.failures)

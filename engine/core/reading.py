@@ -53,7 +53,7 @@ def disagreement(value: Value, quality: str) -> InvalidArgumentError:
 def _unreadable(value: Value) -> TypeError:
     return TypeError(
         f"a parallel tensor has a value on each component of {described(value.kind.queue)}; "
-        "read pd.unpack(t) or pd.gather(t)"
+        "read parallel.unpack(t) or parallel.gather(t)"
     )
 
 

@@ -74,20 +74,20 @@ def _answer(runtime: Runtime, call: Call, request: Request, deadline: Deadline) 
 
 
 def _wait(runtime: Runtime, call: Call, request: Request, deadline: Deadline) -> Any:
-    queue, overtaking, progress = call.queue, None, None
+    queue, early_answer, progress = call.queue, None, None
     try:
         while not call.is_stale:  # Ray takes half a minute to give up on an object on a lost node
             with suppress(TimeoutError):
                 answer = call.reply.get(deadline.remaining())
                 call.note_answer()
-                return answer if answer is not None or overtaking is None else wait_for(overtaking.reply)
+                return answer if answer is not None or early_answer is None else wait_for(early_answer.reply)
             # The values may exist already, with only later, slower ops between them and this read.
             if request.method in _READS:
-                overtaking = overtaking or control(runtime, queue, "overtake", runtime.client, call.number, request)
-                if overtaking.reply.done(_CONTROL_SECONDS) and not call.is_stale:
-                    if (answer := wait_for(overtaking.reply)) is not None:
+                early_answer = early_answer or control(runtime, queue, "answer_early", runtime.client, call.number, request)
+                if early_answer.reply.done(_CONTROL_SECONDS) and not call.is_stale:
+                    if (answer := wait_for(early_answer.reply)) is not None:
                         return answer
-                    overtaking = None
+                    early_answer = None
             deadline.check(f"the work on {queue.device}")
             if progress := progress or watch_wait(runtime, queue):
                 progress.update()
@@ -113,7 +113,7 @@ def is_ready(runtime: Runtime, queue: DeviceQueue, id: int) -> bool:
 def wait_for_pending(runtime: Runtime, deadline: Deadline = FOREVER) -> tuple[Failure | None, int]:
     """Waits for all pending ops. Returns the earliest unread failure, and how many there are."""
     queues = runtime.sender.run(lambda: [queue for queue in runtime.sender.queues if queue.active])
-    for unreported in request_all(runtime, [(queue, Request("settle")) for queue in queues], deadline):
+    for unreported in request_all(runtime, [(queue, Request("unreported_failures")) for queue in queues], deadline):
         if type(unreported) is list and unreported:
             runtime.ask(events.OpsFailed(tuple(unreported)))
     return unread(runtime)

@@ -191,7 +191,7 @@ def test_cancelling_reaches_every_running_device(state):
     assert state.handle(events.CancelAsked("a", 9)) == [events.CancelWork(f"handle {n}", "a", 9) for n in range(2)]
 
 
-def test_a_failed_call_on_a_parallel_device_is_called_off_once(state):
+def test_a_failed_call_on_a_parallel_device_is_stopped_once(state):
     for handle, device in enumerate(LOCAL):
         state.handle(events.DeviceStarted(device, 0, handle))
     first, second = (replace(failure(id), call=7) for id in (8, 9))

@@ -20,7 +20,7 @@ def kill(device):
 
 
 @pytest.mark.parametrize("scheduler_too", [False, True])
-def test_a_call_that_was_called_off_stays_so(tmp_path, scheduler_too):
+def test_a_call_that_was_stopped_stays_so(tmp_path, scheduler_too):
     def work():
         pd = eg.ParallelDevice(["CPU:0", "CPU:1"])
         with pd:

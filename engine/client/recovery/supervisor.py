@@ -117,7 +117,7 @@ class Supervisor:
         _logger.warning("eagre: %s died, and its tensors are being rebuilt%s (%s)", queue.device, where, cause)
         queue.restart(epoch, moved=moves)
         self._manager.start(queue)
-        self._restart_reports[queue.in_flight] = self._sender.cluster.call(queue.device, "follows_a_setback")
+        self._restart_reports[queue.in_flight] = self._sender.cluster.call(queue.device, "died_during_replay")
         replay(self._sender, queue)
         renew_imports(self._sender, queue, for_good=False)
 

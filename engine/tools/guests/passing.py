@@ -42,7 +42,7 @@ def pack(tensor: Tensor) -> Any:
     value.runtime.sender.check_open()
     kind, step = value.kind, Step.decode(value.record[STEP])
     if type(kind.queue) is Group:
-        raise InvalidArgumentError("a parallel tensor cannot be passed through Ray; pass pd.unpack(t) or pd.gather(t)")
+        raise InvalidArgumentError("a parallel tensor cannot be passed through Ray; pass parallel.unpack(t) or parallel.gather(t)")
     data = ref = None
     if step.op == "constant" and type(constant := value.record[OPERANDS]) is bytes:
         data = np.ndarray(kind.spec.shape, kind.spec.dtype, constant)
@@ -135,7 +135,7 @@ def _imported(passed: PassedTensor, home: Context, *, is_home: bool) -> Value:
         runtime.refresh_devices()
     stays = is_home and passed.device in runtime.devices
     queue, spec = runtime.queue(passed.device if stays else str(LOCAL_CPU)), passed.spec
-    kind = kind_of(runtime, spec, queue, stays and passed.deliberate, passed.host_data, False)
+    kind = kind_of(runtime, spec, queue, stays and passed.user_placed, passed.host_data, False)
     attrs = {"made_by": passed.made_by.op, "origin": "task", "source": "the process or device that passed it"}
     ref = passed.ref
     if ref is None:

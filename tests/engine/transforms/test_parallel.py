@@ -455,13 +455,13 @@ def test_misuse_is_refused_at_the_call(pd):
         rf"component 1 \({CPU1}\) is a destination twice": [lambda: permute(x, [(0, 1), (1, 1)])],
         "needs a parallel tensor": [lambda: all_reduce(eg.ones(2))],
         "is itself a parallel device": [lambda: eg.ParallelDevice([pd])],
-        r"Use pd.unpack\(\)": [x.cpu],
+        r"Use parallel.unpack\(\)": [x.cpu],
         "op must be": [lambda: all_reduce(x, "median")],
         "use pack": [lambda: pd.scalars([[1], [2]])],
         "a scalar has none": [lambda: reduce_scatter(x).wait()],
     }
     wrong_types = {
-        rf"{BOTH}.*pd.unpack": [
+        rf"{BOTH}.*parallel.unpack": [
             x.numpy,
             x.object_ref,
             lambda: float(x),
