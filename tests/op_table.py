@@ -1173,6 +1173,16 @@ def _(draw):
         yield Call(x, draw.array(x.shape, "int16"))
 
 
+def after_matching(x, dtype):
+    return eg.convert_to_matching([x], [dtype], dtype)[1][0]
+
+
+@row("convert_to_matching.checked_cast", lambda x, dtype: x.astype(dtype), function=after_matching, halves=None)
+def _(draw):
+    yield Call(np.int64([-128, 127]), "int8")
+    yield Bad(np.int64([128]), "int8")
+
+
 @row("Variable.read_variable", np.empty, function=lambda shape: eg.Variable.uninitialized(shape).read_value())
 def _(draw):
     yield Bad((2,))

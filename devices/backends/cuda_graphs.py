@@ -6,6 +6,7 @@ from typing import Any
 
 from eagre.devices.backends.interface import Backend, Unsupported
 from eagre.devices.kernels import gpu
+from eagre.devices.kernels.lost_digits import may_lose_digits
 from eagre.devices.protocol.instructions import Role
 from eagre.devices.protocol.programs import FUSED, Program
 
@@ -21,7 +22,7 @@ def is_capturable(program: Program) -> bool:
     specs = [*program.inputs, *(spec for step in steps for spec in step.outputs)]
     return (
         len(steps) >= _MIN_LAUNCHES + len(program.inputs) + len(program.outputs)
-        and not any(step.custom or step.on_host or step.refusal for step in steps)
+        and not any(step.custom or step.on_host or step.refusal or may_lose_digits(step) for step in steps)
         and all(step.op == FUSED or (step.op in kernels and kernels[step.op].bind) for step in steps)
         and all(spec.complete and not spec.dtype.hasobject for spec in specs)
         and sum(spec.nbytes for spec in specs) <= _MAX_BYTES

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from eagre.devices.protocol import variants
-from eagre.devices.protocol.dtypes import as_dtype
 
 if TYPE_CHECKING:  # a client imports this module too, and must start quickly
     from eagre.devices.backends.hardware import Hardware
@@ -43,10 +40,8 @@ class Transfers:
         """A value from the form in which it travelled, or from whatever a user's task returned."""
         if isinstance(data, variants.Encoded):
             array = variants.from_wire(data)
-        elif (data := np.asarray(data)).dtype.kind == "O":
-            array = variants.as_variant_array(data)
         else:
-            array = data.astype(as_dtype(data.dtype), copy=False)
+            array = data = variants.as_array(data)
         if self._hardware.has_own_memory and not on_host and array.dtype.kind != "T":
             if array.dtype.kind == "O":
                 array = variants.copied(array, direction, self._variant_part_to_device)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.kernels.registry import Array, Kernel, Module
-from eagre.devices.protocol import components, pickling, variants
+from eagre.devices.protocol import components, host_data, pickling, variants
 from eagre.devices.protocol.control_flow import call
 from eagre.devices.protocol.dtypes import WITH_VARIANTS, as_dtype
 from eagre.devices.protocol.instructions import Step
@@ -71,10 +71,9 @@ def _own_array(xp: Module, value: Any, declared: Spec) -> Array:
     """A copy, since the kernel may keep what it returned and change it later."""
     if value is None:
         raise TypeError("the kernel returned None; an op needs a result")
-    if variants.holds_variants(value):
-        return variants.as_variant_array(value)
-    if not isinstance(value, xp.ndarray):
-        value = np.asarray(value, None if hasattr(value, "dtype") else declared.dtype)
+    if xp is np or not isinstance(value, xp.ndarray):
+        is_cast = not (declared.dtype is None or hasattr(value, "dtype") or variants.holds_variants(value))
+        value = host_data.as_fitting_array(value, declared.dtype) if is_cast else variants.as_array(value)
     dtype = as_dtype(value.dtype)
     if dtype.kind == "O":
         return variants.as_variant_array(value)

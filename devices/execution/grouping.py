@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eagre.devices.backends.compiler.formulas import fold_of, formula_of
+from eagre.devices.kernels.lost_digits import may_lose_digits
 from eagre.devices.memory.allocator import LARGE
 from eagre.devices.protocol.instructions import Role
 from eagre.devices.protocol.programs import FUSED, Instruction, Program, last_uses
@@ -119,6 +120,6 @@ def fuse(program: Program) -> Program:
 
 def _compilable(instruction: Instruction) -> Node:
     step = instruction.step
-    shape = step.outputs[0].shape if formula_of(instruction) else None
+    shape = step.outputs[0].shape if formula_of(instruction) and not may_lose_digits(step) else None
     sources, outputs = tuple(instruction.input_ids), tuple(instruction.output_ids)
     return Node(instruction, sources, outputs, shape, True, fold_of(step) is not None)

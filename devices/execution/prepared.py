@@ -15,6 +15,7 @@ from eagre.devices.execution.buffers import is_view
 from eagre.devices.execution.custom import CustomKernels
 from eagre.devices.kernels import collectives
 from eagre.devices.kernels.elementwise import UFUNCS
+from eagre.devices.kernels.lost_digits import LostDigits
 from eagre.devices.kernels.registry import Kernel
 from eagre.devices.memory.allocator import LARGE
 from eagre.devices.protocol.control_flow import CONTROL_FLOW
@@ -29,7 +30,7 @@ _COMMON_KERNELS = collectives.KERNELS | {name: Kernel(run) for name, run in CONT
 
 
 class Prepared:
-    def __init__(self, step: Step, hardware: Hardware, custom: CustomKernels) -> None:
+    def __init__(self, step: Step, hardware: Hardware, custom: CustomKernels, lost_digits: LostDigits) -> None:
         kernels = hardware.host_kernels if step.on_host else hardware.kernels
         self.step, self.xp = step, kernels.xp
         self.runs_programs = step.op in CONTROL_FLOW and (step.op == CALL or not step.custom)
@@ -42,7 +43,7 @@ class Prepared:
         self.is_large = self.nbytes >= LARGE
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
         self.sources = _picker(self.positions)  # from a record, the ids of its inputs
-        self.call = self._bind()
+        self.call = lost_digits.watched(step, self._bind())
         self.inline = self._bind_inline()
         self.takes_buffer = (
             self.kernel.writes_out and self.is_large and not (step.on_host or step.outputs[0].dtype.hasobject)
@@ -135,9 +136,10 @@ class PreparedSteps(dict[bytes, Prepared]):
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         self.custom = CustomKernels()
+        self.lost_digits = LostDigits()
 
     def prepare(self, step: Step) -> Prepared:
-        return Prepared(step, self.hardware, self.custom)
+        return Prepared(step, self.hardware, self.custom, self.lost_digits)
 
     def forget(self, key: str) -> None:
         self.custom.forget(key)

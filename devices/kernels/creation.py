@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.casts import check_fits
 from eagre.devices.protocol.dtypes import NUMBER, WITH_VARIANTS, DType
 
 
@@ -29,6 +30,8 @@ def full(xp: Module, value: Any, *, shape: tuple[int, ...], dtype: DType | None,
 
 @kernel()
 def full_like(xp: Module, like: Array, value: Any, *, dtype: DType | None) -> Array:
+    if dtype is None:
+        check_fits(value, like.dtype)
     return full(xp, value, shape=like.shape, dtype=like.dtype if dtype is None else dtype)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from eagre.devices.kernels.floats import wide, wide_dtype
 from eagre.devices.kernels.registry import KERNELS, Array, Kernel, Module, kernel
 from eagre.devices.kernels.summation import pairwise
+from eagre.devices.protocol.casts import check_fits
 from eagre.devices.protocol.dtypes import (
     BOOL,
     INTEGER,
@@ -119,10 +120,20 @@ def astype(xp: Module, x: Array, *, dtype: DType, out: Array = None) -> Array:
     return out
 
 
+@kernel()
+def checked_cast(xp: Module, x: Array, *, dtype: DType) -> Array:
+    check_fits(x, dtype)
+    return astype(xp, x, dtype=dtype)
+
+
 @kernel(REAL)
 def clip(xp: Module, x: Array, *bounds: Any, sides: tuple[str, ...]) -> Array:
     limits = {"min": None, "max": None} | dict(zip(sides, bounds, strict=True))
-    return xp.clip(x, limits["min"], limits["max"]).astype(x.dtype, copy=False)
+    clipped = xp.asarray(xp.clip(x, limits["min"], limits["max"]))
+    if x.dtype.kind in "iu" and clipped.dtype.kind not in "iu":  # items within the bounds must not pass through floats
+        inside = clipped == x
+        return xp.where(inside, x, checked_cast(xp, xp.where(inside, 0, clipped), dtype=x.dtype))
+    return clipped if clipped.dtype == x.dtype else checked_cast(xp, clipped, dtype=x.dtype)
 
 
 @kernel(NUMBER - BOOL)

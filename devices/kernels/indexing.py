@@ -8,9 +8,12 @@ part is the slice's length, if that is known although its bounds are operands.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from eagre.devices.kernels.floats import double_dtype
 from eagre.devices.kernels.registry import Array, Module, kernel
 from eagre.devices.kernels.summation import SHORT, indexed_total
+from eagre.devices.protocol.casts import check_fits, may_not_fit
 from eagre.devices.protocol.dtypes import BOOL, NUMBER, WITH_VARIANTS
 
 OPERAND = "operand"
@@ -35,6 +38,7 @@ def getitem(xp: Module, x: Array, *operands: Any, pattern: tuple[Any, ...]) -> A
 
 @kernel(writes_out=True, overwrites=1)
 def setitem(xp: Module, x: Array, value: Any, *operands: Any, pattern: tuple[Any, ...], out: Array = None) -> Array:
+    check_fits(value, x.dtype)  # before the first write, as `out` may be `x`
     if out is None:
         out = x.copy()
     elif out is not x:
@@ -69,6 +73,11 @@ def check_bounds(indices: Array, size: int) -> None:
 def scatter_add(xp: Module, x: Array, indices: Any, updates: Any) -> Array:
     indices = xp.asarray(indices)
     check_bounds(indices, len(x))
+    if x.dtype.kind in "iu" and x.itemsize < 8 and not _is_as_narrow(x, updates):
+        exact = scatter_add(xp, x.astype("int64"), indices, updates)  # as for `+=`, it is the sums that must fit
+        check_fits(exact, x.dtype)
+        return exact.astype(x.dtype)
+    check_fits(updates, x.dtype)
     # CuPy adds atomically, which it can do only to real numbers of at least four bytes.
     total = x.astype(x.dtype if x.itemsize >= 4 else "int32" if x.dtype.kind in "iu" else "float32")
     # NumPy's `add.at` reads beyond the updates if it has to broadcast them itself.
@@ -83,6 +92,13 @@ def scatter_add(xp: Module, x: Array, indices: Any, updates: Any) -> Array:
 
     total += indexed_total(xp, add_up, len(indices), len(x))
     return total.astype(x.dtype, copy=False)
+
+
+def _is_as_narrow(x: Array, updates: Any) -> bool:
+    """Whether the updates are as good as items of the integer array `x`, whose own arithmetic wraps around."""
+    if hasattr(updates, "dtype"):
+        return not may_not_fit(updates.dtype, x.dtype)
+    return np.iinfo(x.dtype).min <= updates <= np.iinfo(x.dtype).max
 
 
 def _repeats_often(xp: Module, indices: Array, size: int) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from eagre.devices.kernels.floats import wide
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.casts import check_fits
 from eagre.devices.protocol.dtypes import NUMBER, WITH_VARIANTS, DType, promote, type_of
 
 Axes = int | tuple[int, ...]
@@ -143,6 +144,8 @@ def split(xp: Module, x: Array, *, parts: Axes, axis: int, count: int) -> list[A
 def pad(xp: Module, x: Array, values: Any, *, widths: tuple[tuple[int, int], ...], mode: str) -> Array:
     if x.ndim == 0:
         return x
+    if mode == "constant":
+        check_fits(values, x.dtype)
     fill = {"constant_values": xp.asarray(values).tolist()} if mode == "constant" else {}
     return xp.pad(x, widths, mode, **fill)
 

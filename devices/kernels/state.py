@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.kernels.registry import Array, Module, kernel
+from eagre.devices.protocol.casts import check_fits
 from eagre.devices.protocol.dtypes import WITH_VARIANTS
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.specs import Spec, spec_of
@@ -22,6 +23,7 @@ def update(xp: Module, x: Array, *like: Array, spec: Spec) -> Array:
     """`x` as the new value of something of this spec, or of the spec of `like` if that is not all known."""
     spec = spec_of(like[0]) if like else spec
     check_assignable(spec_of(x), spec)
+    check_fits(x, spec.dtype)
     return x.astype(spec.dtype, copy=False)
 
 

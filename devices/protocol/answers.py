@@ -1,10 +1,11 @@
 """How a device's answers travel. Small ones go as bytes, which pass Ray's serializer untouched."""
 
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from eagre.devices.protocol.failures import Site
 from eagre.devices.protocol.instructions import INLINE_BYTES, Request
 
 
@@ -12,7 +13,16 @@ class _Large(list[Any]):
     """Ray pickles this whole. A plain list it takes apart with msgpack, and long ones came back mixed up."""
 
 
+class Warned(NamedTuple):
+    """An answer that brings along the lines at which integers have lost digits."""
+
+    answer: Any
+    sites: list[Site]
+
+
 def pack(answer: Any, request: Request | None) -> Any:
+    if type(answer) is Warned:
+        return answer._replace(answer=pack(answer.answer, request))
     if answer is None or request is None or request.method in ("publish", "snapshot"):
         return answer
     if request.method == "export":
@@ -31,7 +41,7 @@ def _in_parts(answer: list[Any]) -> bytes:
 
 def unpack(packed: Any) -> Any:
     if type(packed) is not bytes:
-        return packed
+        return packed._replace(answer=unpack(packed.answer)) if type(packed) is Warned else packed
     answer, has_parts = pickle.loads(packed)
     return [np.ndarray(*item) if type(item) is tuple else item for item in answer] if has_parts else answer
 

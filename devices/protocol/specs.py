@@ -8,6 +8,8 @@ from eagre.devices.protocol.dtypes import dtype_name
 
 Shape: TypeAlias = tuple[int | None, ...]
 
+MAX_RANK = 64
+
 
 class Spec(NamedTuple):
     """What is known of a value before it exists. `None` stands for an unknown dtype, rank or size."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagre.devices.protocol import pickling
+from eagre.devices.protocol import host_data, pickling
 from eagre.devices.protocol.errors import NotFoundError
 
 CopyArray = Callable[[Any], Any]
@@ -94,8 +94,13 @@ def holds_variants(obj: Any) -> bool:
     if _find(obj) is not None:
         return True
     if isinstance(obj, np.ndarray):
-        return obj.dtype.kind == "O"
+        return obj.dtype.kind == "O" and (obj.size == 0 or _find(obj.flat[0]) is not None)
     return isinstance(obj, list | tuple) and len(obj) > 0 and holds_variants(obj[0])
+
+
+def as_array(obj: Any) -> Any:
+    """Data that has no declared dtype, and may be variants. Python's numbers get 64 bits, as in NumPy."""
+    return as_variant_array(obj) if holds_variants(obj) else host_data.as_host_array(obj, None, 64)
 
 
 def as_variant_array(obj: Any) -> Any:
@@ -114,6 +119,14 @@ def _array(objects: Iterable[Any], shape: tuple[int, ...]) -> Any:
     return np.fromiter(objects, object).reshape(shape)  # unlike `np.array`, it never looks inside an object
 
 
+def _encode(codec: Codec, obj: Any) -> tuple[Any, list[Any]]:
+    metadata, arrays = codec.encode(obj)
+    parts = list(arrays)
+    for part in parts:
+        host_data.check_readable(part)
+    return metadata, parts
+
+
 def to_wire(array: Any, to_host: CopyArray = np.asarray) -> Any:
     """An array as it travels: contiguous, which the object store takes without pickling, or else encoded."""
     if array.dtype.kind != "O":
@@ -121,7 +134,7 @@ def to_wire(array: Any, to_host: CopyArray = np.asarray) -> Any:
     items = []
     for obj in array.flat:
         codec = _codec_of(obj)
-        metadata, arrays = codec.encode(obj)
+        metadata, arrays = _encode(codec, obj)
         arrays = [to_host(part) for part in arrays]
         if any(part.dtype.kind == "O" for part in arrays):
             raise TypeError(f"the encode function of the variant {codec.name!r} returned an object array")
@@ -147,7 +160,7 @@ def copied(array: Any, direction: str, copy_array: CopyArray) -> Any:
         codec = _codec_of(obj)
         if codec.copy is not None:
             return codec.copy(obj, direction, copy_array)
-        metadata, arrays = codec.encode(obj)
+        metadata, arrays = _encode(codec, obj)
         return codec.decode(metadata, [copy_array(part) for part in arrays])
 
     return _array([copy(obj) for obj in array.flat], array.shape)

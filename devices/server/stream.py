@@ -10,6 +10,7 @@ from eagre.devices.execution.progress import Progress
 from eagre.devices.execution.recording import Recorder, Recording
 from eagre.devices.memory.usage import usage
 from eagre.devices.protocol import variants
+from eagre.devices.protocol.answers import Warned
 from eagre.devices.protocol.errors import UnavailableError
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import Batch, Request
@@ -136,7 +137,12 @@ class Stream:
         return all(id in self.executor.store.values for id in ids)
 
     def _answer(self, request: Request) -> Any:
-        return getattr(self, request.method)(*request.args)
+        answer = getattr(self, request.method)(*request.args)
+        if request.method not in ("fetch", "describe", "settle"):
+            return answer
+        # A barrier repeats them, since a read that timed out never saw its answer.
+        sites = self.executor.steps.lost_digits.report(repeat=request.method == "settle")
+        return Warned(answer, sites) if sites else answer
 
     # The requests.
 
@@ -187,5 +193,6 @@ class Stream:
 
     def reset_all_stats(self) -> None:
         self.reset_memory_stats()
+        self.executor.steps.lost_digits.clear()
         for total in self.executor.transfers.totals.values():
             total.update(count=0, bytes=0)

@@ -9,7 +9,8 @@ from eagre.devices.protocol.dtypes import WEAK_TYPES
 from eagre.devices.protocol.instructions import Record
 from eagre.engine.base.op import Op
 from eagre.engine.base.sites import issuing_frame, user_code
-from eagre.engine.core import eager, host_data
+from eagre.engine.core import eager
+from eagre.engine.core.operands import keeping_digits
 from eagre.engine.core.planning import Late, NoOperand, plan_for
 from eagre.engine.runtime.context import context, current_context
 from eagre.engine.runtime.scope import current_scope
@@ -124,7 +125,7 @@ def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str
         if not isinstance(operand, Value) and not op.host_data and not (keeps_scalars and type(operand) in WEAK_TYPES):
             beside = [value.kind.spec.dtype for value in inputs if isinstance(value, Value)]
             with owner.as_default():
-                inputs[position] = Tensor(host_data.keeping_digits(operand, beside))._value
+                inputs[position] = Tensor(keeping_digits(op.name, operand, beside))._value
             keeps_scalars = op.scalars != "convert"
 
     if scope.interpreter is not None or op.drive is not None:

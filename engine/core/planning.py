@@ -15,7 +15,7 @@ from eagre.devices.protocol.errors import InvalidArgumentError, OpError
 from eagre.devices.protocol.failures import Diagnosis, Site, diagnose
 from eagre.devices.protocol.instructions import Role, Step
 from eagre.devices.protocol.names import DEVICE_TYPES, DeviceName, parse_name, parse_request
-from eagre.devices.protocol.specs import UNKNOWN, Spec
+from eagre.devices.protocol.specs import MAX_RANK, UNKNOWN, Spec
 from eagre.engine.base.op import Op
 from eagre.engine.base.sites import replayed_site, site_of
 from eagre.engine.client.queues import DeviceQueue
@@ -24,7 +24,6 @@ from eagre.engine.runtime.runtime import Runtime
 from eagre.engine.runtime.scope import Scope
 from eagre.engine.runtime.value import Kind, kind_of
 
-MAX_RANK = 64
 MAX_OUTPUTS = 2**20  # each is an object in the caller's process
 _MAX_PLANS = 16_384
 _MAX_PLANS_OF_AN_OP = 64
@@ -93,7 +92,7 @@ def make_plan(
     options, attrs = runtime.options, dict(attrs)
     device = attrs.pop("device", None)
     if op.needs_precision:
-        attrs["precision"] = options.default_precision
+        attrs.setdefault("precision", options.default_precision)  # NumPy's functions bring their own
     late = tuple(name for name, value in attrs.items() if type(value) is Late)
     specs = [operand.spec if isinstance(operand, Kind) else _immediate(operand) for operand in operands]
     outputs, refusal = _predict(op, specs, attrs, late)

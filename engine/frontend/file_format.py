@@ -37,7 +37,7 @@ class Writer:
         if len(path) > _MAX_DEPTH:
             raise ValueError(f"the tree is nested more than {_MAX_DEPTH} deep, or contains itself")
         if hasattr(tree, "__array__"):
-            return self._array_node(np.asarray(tree), path)
+            return self._array_node(_as_array(tree, path), path)
         if type(tree) in _SCALARS:
             return {"value": tree}
         if isinstance(tree, list | tuple):
@@ -73,6 +73,13 @@ class Writer:
             name += "_"
         self.arrays[name] = np.asarray(array, order="C")
         return name
+
+
+def _as_array(leaf: Any, path: tuple[Any, ...]) -> Any:
+    try:
+        return variants.as_array(leaf)
+    except TypeError as error:
+        raise TypeError(f"cannot save the {type(leaf).__name__} at {list(path)}: {error}") from None
 
 
 def read(data: Any, leaf: Any) -> Any:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from eagre.devices.protocol.dtypes import HALF, NUMBER, DType, as_dtype, int64
-from eagre.engine.core.planning import MAX_RANK
+from eagre.devices.protocol.specs import MAX_RANK
 from eagre.engine.ops import arguments, data_types, filling
 from eagre.engine.ops.arguments import Device
 from eagre.engine.runtime.context import context

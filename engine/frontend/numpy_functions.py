@@ -9,11 +9,14 @@ from typing import Any
 import numpy
 
 from eagre.devices.kernels.floats import wide_dtype
-from eagre.devices.protocol.dtypes import promote
+from eagre.devices.protocol.dtypes import float16, promote
+from eagre.devices.protocol.host_data import as_host_array, leaf_types
+from eagre.engine.base.op import Op
 from eagre.engine.base.ufuncs import OPS
-from eagre.engine.core.host_data import leaf_types
+from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import (
+    arguments,
     data_types,
     elementwise,
     filling,
@@ -35,19 +38,66 @@ np: Any = numpy
 
 Table = dict[Any, Callable[..., Any]]
 
-UFUNCS: Table = {getattr(np, name): getattr(elementwise, name) for name in OPS} | {
-    np.deg2rad: lambda x: x * (math.pi / 180),
-    np.degrees: lambda x: x * (180 / math.pi),
-    np.divmod: Tensor.__divmod__,
-    np.exp2: lambda x: 2.0**x,
-    np.fabs: lambda x: abs(x * 1.0),
-    np.fmax: lambda a, b: numerics.where(elementwise.isnan(a) | elementwise.greater(b, a), b, a),
-    np.fmin: lambda a, b: numerics.where(elementwise.isnan(a) | elementwise.less(b, a), b, a),
+PRECISION = 64  # of Python's numbers and of sums of integers, which ops take in place of their context's
+
+
+def _ufunc(op: Op) -> Callable[..., Tensor]:
+    return lambda *inputs: apply(op, *inputs, precision=PRECISION)
+
+
+_multiply, _maximum, _minimum = (_ufunc(OPS[name]) for name in ("multiply", "maximum", "minimum"))
+
+
+def _choose(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
+    return apply(numerics.WHERE, condition, x, y, precision=PRECISION)
+
+
+def _floating(x: Tensor) -> Tensor:
+    """`x` in the dtype in which a ufunc of floats takes it: the narrowest that holds its values."""
+    if (dtype := x._spec.dtype) is None:
+        return _multiply(x, 1.0)
+    return numerics.astype(x, promote((dtype, float16)), copy=False) if dtype.kind in "biu" else x
+
+
+def _total(op: Op, a: TensorLike, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    axis, dtype = arguments.axes(axis), arguments.optional_dtype(dtype)
+    return apply(op, a, axis=axis, keepdims=bool(keepdims), dtype=dtype, precision=PRECISION)
+
+
+def _running(op: Op, x: TensorLike, /, *, axis: Any = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
+    axis, dtype = arguments.axis(axis), arguments.optional_dtype(dtype)
+    return apply(op, x, axis=axis, dtype=dtype, include_initial=bool(include_initial), precision=PRECISION)
+
+
+def _running_flat(op: Op, a: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return _running(op, manipulation.reshape(a, -1) if axis is None else a, axis=axis, dtype=dtype)
+
+
+_sum = partial(_total, reductions.SUM)
+
+UFUNCS: Table = {getattr(np, name): _ufunc(op) for name, op in OPS.items()} | {
+    np.deg2rad: lambda x: _floating(x) * (math.pi / 180),
+    np.degrees: lambda x: _floating(x) * (180 / math.pi),
+    np.divmod: lambda a, b: (UFUNCS[np.floor_divide](a, b), UFUNCS[np.remainder](a, b)),
+    np.exp2: lambda x: 2.0 ** _floating(x),
+    np.fabs: lambda x: abs(_floating(x)),
+    np.fmax: lambda a, b: _choose(elementwise.isnan(a) | elementwise.greater(b, a), b, a),
+    np.fmin: lambda a, b: _choose(elementwise.isnan(a) | elementwise.less(b, a), b, a),
     np.matmul: linear_algebra.matmul,
-    np.rad2deg: lambda x: x * (180 / math.pi),
-    np.radians: lambda x: x * (math.pi / 180),
-    np.rint: lambda x: numerics.round(x * 1.0),
+    np.rad2deg: lambda x: _floating(x) * (180 / math.pi),
+    np.radians: lambda x: _floating(x) * (math.pi / 180),
+    np.rint: lambda x: numerics.round(_floating(x)),
     np.vecdot: linear_algebra.vecdot,
+}
+UFUNC_METHODS: Table = {
+    (np.add, "reduce"): _sum,
+    (np.multiply, "reduce"): partial(_total, reductions.PROD),
+    (np.maximum, "reduce"): reductions.max,
+    (np.minimum, "reduce"): reductions.min,
+    (np.logical_and, "reduce"): reductions.all,
+    (np.logical_or, "reduce"): reductions.any,
+    (np.add, "accumulate"): partial(_running, reductions.CUMULATIVE_SUM),
+    (np.multiply, "accumulate"): partial(_running, reductions.CUMULATIVE_PROD),
 }
 
 
@@ -99,7 +149,7 @@ def _array_equal(a1: TensorLike, a2: TensorLike) -> Tensor:
 
 def _wide(x: TensorLike) -> TensorLike:
     """Python's numbers in 64 bits, as NumPy reads them."""
-    return asarray(x) if any(issubclass(leaf, Tensor) for leaf in leaf_types(x)) else np.asarray(x)
+    return asarray(x) if any(issubclass(leaf, Tensor) for leaf in leaf_types(x)) else as_host_array(x, None, 64)
 
 
 def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
@@ -166,7 +216,7 @@ def _corrcoef(x: TensorLike, y: TensorLike = None, rowvar: bool = True) -> Tenso
 
 
 def _where(condition: TensorLike, *choices: TensorLike) -> Tensor | tuple[Tensor, ...]:
-    return numerics.where(condition, *choices) if choices else nonzero(condition)
+    return _choose(condition, *choices) if choices else nonzero(condition)
 
 
 def _clip(a: TensorLike, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
@@ -233,8 +283,8 @@ def _along_axes(name: str, default: Any, a: Tensor, s: Any = None, axes: Any = N
 
 
 # Each of these is called as the method of the same name.
-_METHODS = """all any argmax argmin argsort copy cumprod cumsum diagonal dot max mean min nonzero prod ravel repeat
-    round squeeze std sum swapaxes take trace var"""
+_METHODS = """all any argmax argmin argsort copy diagonal max mean min nonzero ravel repeat round squeeze std
+    swapaxes take var"""
 # Each of these has the same name and arguments in a module of ops.
 _ALIKE = {
     data_types: "can_cast result_type",
@@ -243,7 +293,6 @@ _ALIKE = {
     linear_algebra: "matrix_transpose",
     manipulation: "broadcast_arrays broadcast_to expand_dims pad",
     numerics: "astype imag real",
-    reductions: "cumulative_prod cumulative_sum",
     sets: "bincount unique_all unique_counts unique_inverse unique_values",
 }
 _IN_LINALG = {
@@ -308,20 +357,27 @@ FUNCTIONS: Table = {
     np.corrcoef: _corrcoef,
     np.cov: _cov,
     np.count_nonzero: lambda a, axis=None, *, keepdims=False: reductions.count_nonzero(a, axis=axis, keepdims=keepdims),
+    np.cumprod: partial(_running_flat, reductions.CUMULATIVE_PROD),
+    np.cumsum: partial(_running_flat, reductions.CUMULATIVE_SUM),
+    np.cumulative_prod: UFUNC_METHODS[np.multiply, "accumulate"],
+    np.cumulative_sum: UFUNC_METHODS[np.add, "accumulate"],
     np.diff: lambda a, n=1, axis=-1, **ends: joining.diff(a, n=n, axis=axis, **ends),
     np.flatnonzero: lambda a: nonzero(a.ravel())[0],
     np.isin: lambda element, test_elements, *, invert=False: sets.isin(element, _wide(test_elements), invert=invert),
     np.median: _median,
     np.nanmean: _nanmean,
     np.nansum: _nansum,
+    np.prod: UFUNC_METHODS[np.multiply, "reduce"],
     np.ptp: lambda a, axis=None: a.max(axis) - a.min(axis),
     np.searchsorted: lambda a, v, side="left", **order: sets.searchsorted(_wide(a), _wide(v), side=side, **order),
     np.sort: _sort,
+    np.sum: _sum,
     np.take_along_axis: lambda arr, indices, axis=-1: take_along_axis(arr, indices, axis=axis),
     np.unique: _unique,
     # Linear algebra.
     np.cross: lambda a, b, *, axis=-1: linear_algebra.cross(a, b, axis=axis),
     np.diag: _diag,
+    np.dot: lambda a, b: asarray(a).dot(asarray(b)),
     np.einsum: lambda subscripts, *operands, optimize=False: einsum(subscripts, *operands),
     np.inner: lambda a, b: linear_algebra.tensordot(a, b, axes=(-1, -1)),
     np.linalg.norm: _norm,
@@ -330,6 +386,7 @@ FUNCTIONS: Table = {
     np.linalg.svd: _svd,
     np.outer: lambda a, b: manipulation.reshape(a, (-1, 1)) * manipulation.reshape(b, -1),
     np.tensordot: lambda a, b, axes=2: linear_algebra.tensordot(a, b, axes=axes),
+    np.trace: Tensor.trace,
     np.vdot: lambda a, b: linear_algebra.vecdot(manipulation.reshape(a, -1), manipulation.reshape(b, -1)),
     # Fourier transforms.
     **{getattr(np.fft, name): partial(_along_axis, name) for name in (*_TRANSFORMS, "hfft", "ihfft")},

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,8 @@ from eagre.engine.runtime.context import DeviceRecord, context
 Device: TypeAlias = str | DeviceRecord | None
 ShapeLike: TypeAlias = int | Sequence[int | Tensor] | Tensor
 Axis: TypeAlias = int | Tensor
+
+forced_precision: ContextVar[int | None] = ContextVar("eagre_precision", default=None)  # inside NumPy's functions
 
 
 def integer(value: Any, name: str) -> int:
@@ -51,6 +54,8 @@ def static_shape(value: Any) -> tuple[int, ...]:
 
 def precision(*beside: Any) -> int:
     """The default precision of the first tensor's context, else of the current one."""
+    if (forced := forced_precision.get()) is not None:
+        return forced
     owner = next((x._value.context for x in beside if isinstance(x, Tensor)), None) or context()
     return owner._options.default_precision
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagre.devices.protocol import variants
+from eagre.devices.protocol import host_data, variants
+from eagre.devices.protocol.casts import check_fits
 from eagre.devices.protocol.dtypes import WEAK_TYPES, DType, as_dtype, dtype_name, promote
 from eagre.devices.protocol.instructions import INLINE_BYTES, RECEIVE
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
-from eagre.engine.core import host_data
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.eager import Stored
 from eagre.engine.core.tensor import Tensor, TensorLike
@@ -63,7 +63,7 @@ def _stacked(item: Any, dtype: DType | None, beside: DType | None) -> Tensor:
     """Nested lists with tensors among their items. Python numbers follow the dtype that they stand `beside`."""
     if isinstance(item, list | tuple) and _first_tensor(item) is not None:
         return joining.stack([_stacked(part, dtype, beside) for part in item])
-    return assignable(item, beside) if dtype is None else asarray(item, dtype=dtype)
+    return _following(item, beside) if dtype is None else asarray(item, dtype=dtype)
 
 
 def _first_tensor(items: Sequence[Any]) -> Any:
@@ -106,11 +106,37 @@ def from_object_ref(ref: Any, shape: Sequence[int | None] | None = None, dtype: 
 
 
 def assignable(value: TensorLike, dtype: DType | None) -> Tensor:
-    """A value to assign into a tensor. Python numbers that suit its dtype take that, and so lose no digits."""
+    """A value to assign into a tensor of this dtype. Host data that does not fit it is refused now."""
     if isinstance(value, Tensor):
         return value
-    suited = WEAK_TYPES[: _WEAK_TYPES_BY_KIND.get(dtype.kind, 0)] if dtype is not None else ()
-    return asarray(value, dtype=dtype if host_data.leaf_types(value) <= set(suited) else None)
+    leaves = host_data.leaf_types(value)
+    if dtype is None or _suits(leaves, dtype) or any(issubclass(found, Tensor) for found in leaves):
+        return _following(value, dtype)
+    array = host_data.as_host_array(value, None, 64)  # floats on their way into integers keep their digits
+    check_fits(array, dtype)
+    return _upload(array, None)
+
+
+def _following(value: TensorLike, dtype: DType | None) -> Tensor:
+    """Python numbers that suit the dtype take it, and so lose no digits."""
+    if isinstance(value, Tensor):
+        return value
+    return asarray(value, dtype=dtype if dtype is not None and _suits(host_data.leaf_types(value), dtype) else None)
+
+
+def _suits(leaves: set[type], dtype: DType) -> bool:
+    return leaves <= set(WEAK_TYPES[: _WEAK_TYPES_BY_KIND.get(dtype.kind, 0)])
+
+
+def fitted(value: TensorLike, dtype: DType) -> Tensor:
+    """`asarray` in a dtype that the caller did not ask for, so that the values must fit."""
+    if dtype.kind not in "iufV":
+        return asarray(value, dtype=dtype)
+    if isinstance(value, list | tuple) and _first_tensor(value) is not None:
+        return joining.stack([fitted(part, dtype) for part in value])
+    if isinstance(value, Tensor):
+        return numerics.checked_cast(value, dtype)
+    return _upload(host_data.as_fitting_array(value, dtype), None)
 
 
 def convert_to_matching(
@@ -125,4 +151,4 @@ def convert_to_matching(
     dtype = promote(natural) if natural else None
     if dtype is None or (allowed and dtype_name(dtype) not in allowed):
         dtype = as_dtype(default, precision)
-    return dtype, [asarray(value, dtype=dtype) for value in values]
+    return dtype, [fitted(value, dtype) for value in values]

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from eagre.devices.protocol import host_data
 from eagre.devices.protocol.dtypes import WEAK_TYPES, DType, as_dtype
 from eagre.devices.protocol.specs import Shape, Spec
 from eagre.engine.base.op import Op
 from eagre.engine.base.rules import check_broadcasts_to, check_sizes, require_rank
-from eagre.engine.core import host_data
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation, manipulation
@@ -65,8 +65,13 @@ FULL_LIKE = Op("full_like", _full_like, scalars="weak", data=1)
 def full_like(x: TensorLike, /, fill_value: TensorLike, *, dtype: Any = None, device: Device = None) -> Tensor:
     """A tensor with one value everywhere, and with the shape and by default the dtype of `x`."""
     x, dtype = creation.asarray(x), arguments.optional_dtype(dtype, x)
+    if dtype is None and type(fill_value) not in WEAK_TYPES:
+        with x._value.context.as_default():
+            fill_value = creation.assignable(fill_value, x._spec.dtype)
     if device is not None and x._spec.complete:  # nothing of `x` need travel
         with x._value.context.as_default():
+            if dtype is None and isinstance(fill_value, Tensor):
+                fill_value = creation.fitted(fill_value, x.dtype)
             return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
     return apply(FULL_LIKE, x, fill_value, dtype=dtype, device=device)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagre.devices.kernels.elementwise import sum_dtype
+from eagre.devices.protocol.casts import may_not_fit
 from eagre.devices.protocol.dtypes import DType, as_dtype, bool_, promote, real_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
@@ -42,6 +43,17 @@ def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: Device = 
     if device is not None and isinstance(x, Tensor):
         x = x.to_device(device)
     return apply(ASTYPE, x, dtype=dtype, device=device)
+
+
+CHECKED_CAST = Op("checked_cast", _astype, any_rank=True)
+
+
+def checked_cast(x: Tensor, dtype: DType) -> Tensor:
+    """For a cast that the caller did not ask for: it fails unless the values fit."""
+    known = x._spec.dtype
+    if dtype.kind in "iufV" if known is None else may_not_fit(known, dtype):
+        return apply(CHECKED_CAST, x, dtype=dtype)
+    return astype(x, dtype, copy=False)
 
 
 def _clip(x: Spec, *bounds: Spec, sides: tuple[str, ...]) -> Spec:

@@ -1,10 +1,12 @@
 """Asking devices for something, and waiting for the answer in a way that cannot hang."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from eagre.actors import scheduler_state as events
+from eagre.devices.protocol.answers import Warned
 from eagre.devices.protocol.errors import UnavailableError
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import Request
@@ -16,6 +18,10 @@ _READS = ("fetch", "describe")
 _CONTROL_SECONDS = 0.05
 _PROMPT_SECONDS = 0.003
 _ATTEMPTS = 20  # in case it is the request itself that kills the device
+_LOST_DIGITS = (
+    "64-bit integers lost digits here, as an integer tensor with a Python float gives float32. "
+    "Cast the tensor first, with eg.astype(t, eg.float64) to keep them, or to eg.float32 if they do not matter"
+)
 
 # A notebook puts here what shows a long wait's progress: an object to `update()` and `close()`, or `None`.
 watch_wait: Callable[[Runtime, DeviceQueue], Any] = lambda runtime, queue: None  # noqa: E731
@@ -39,7 +45,18 @@ def request_one(runtime: Runtime, queue: DeviceQueue, request: Request, deadline
         sender.fallbacks["quick read", "the answer was late, large or empty"] += 1
         return raise_failure(_answer(runtime, call, request, deadline))
     call.note_answer()
-    return raise_failure(answer)
+    return raise_failure(_after_warning(runtime, answer))
+
+
+def _after_warning(runtime: Runtime, answer: Any) -> Any:
+    """The answer itself. Each line that the device has found to lose digits is warned of once."""
+    if type(answer) is not Warned:
+        return answer
+    for site in answer.sites:
+        if (line := (site.filename, site.lineno)) not in runtime.warned_of_lost_digits:
+            runtime.warned_of_lost_digits.add(line)
+            warnings.warn_explicit(_LOST_DIGITS, UserWarning, *line)
+    return answer.answer
 
 
 def raise_failure(answer: Any) -> Any:
@@ -64,7 +81,7 @@ def _answer(runtime: Runtime, call: Call, request: Request, deadline: Deadline) 
     queue, sender = call.queue, runtime.sender
     for _ in range(_ATTEMPTS):
         try:
-            return _wait(runtime, call, request, deadline)
+            return _after_warning(runtime, _wait(runtime, call, request, deadline))
         except UnavailableError as error:
             cause = error.message
         if (loss := runtime.mourn(call, cause)) is not None:

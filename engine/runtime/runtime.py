@@ -52,6 +52,7 @@ class Runtime:
         self.copies_from = 0  # kept copies with lower ids are made again, as they may have failed on the way
         self.generation = 0  # grows whenever placement may have changed
         self.warned_of_unused_gpus = False
+        self.warned_of_lost_digits: set[tuple[str, int]] = set()  # by file and line
         self._placements: dict[Question, Placement] = {}
         self._queues: dict[str, DeviceQueue] = {}
         self._queue_lock = threading.Lock()

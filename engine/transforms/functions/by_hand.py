@@ -98,7 +98,7 @@ class Graph:
             spec = value.kind.spec
             if value not in given:
                 raise ValueError(f"feeds lacks the {spec} placeholder made at\n{value.site}")
-            tensors.append(creation.asarray(given[value], dtype=spec.dtype))
+            tensors.append(creation.fitted(given[value], spec.dtype))
             if not spec.admits(Spec(spec.dtype, tensors[-1].shape)):
                 raise ValueError(f"{tensors[-1]._spec} cannot feed the {spec} placeholder made at\n{value.site}")
         return tensors

@@ -102,7 +102,7 @@ define(
     lambda g, y, condition, a, b, **attrs: numerics.where(condition, 0, g),
 )
 define(numerics.IMAG, lambda g, y, x: -1j * g if is_complex(x) else None)
-for _op in (numerics.REAL, numerics.ASTYPE, numerics.CHECK_NUMERICS):  # the walk does the casting
+for _op in (numerics.REAL, numerics.ASTYPE, numerics.CHECKED_CAST, numerics.CHECK_NUMERICS):  # the walk casts
     define(_op, lambda g, y, x, **attrs: g)
 
 

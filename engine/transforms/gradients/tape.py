@@ -109,6 +109,7 @@ class Tape:
         inputs = list(map(_handle, entry.operands))
         attrs = dict(entry.attrs)
         attrs.pop("device", None)
+        attrs.pop("precision", None)
         for name in [name for name in reversed(attrs) if type(attrs[name]) is Late]:
             attrs[name] = inputs.pop()
             if name != "shape":  # such as an axis: it hid the output's rank, so the walk has waited already

@@ -9,12 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from eagre.actors.placement import Question
-from eagre.devices.protocol import components
+from eagre.devices.protocol import components, host_data
 from eagre.devices.protocol.errors import InvalidArgumentError
 from eagre.devices.protocol.names import LOCAL_CPU, PARALLEL, name_text, parse_request
 from eagre.engine.base import rules
 from eagre.engine.client.queues import DeviceQueue, Group
-from eagre.engine.core import host_data
 from eagre.engine.core.placing import described, group_named
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation, joining

@@ -3,10 +3,13 @@
 import array
 import collections
 import datetime
+import io
+import types
 
 import numpy as np
 import pandas as pd
 import pytest
+import ray
 import scipy.sparse
 
 import eagre as eg
@@ -38,9 +41,24 @@ class OnAccelerator(Exportable):
         raise TypeError("no implicit conversion")
 
 
+class Masking:
+    """Like a variable of a NetCDF file."""
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ma.masked_less(GRID, 1)
+
+
+def archive():
+    file = io.BytesIO()
+    np.savez(file, a=GRID)
+    return np.load(io.BytesIO(file.getvalue()))
+
+
 def strings(items):
     return np.array(items, eg.string)
 
+
+GAPS = pd.DataFrame({"a": pd.array([1, None], "Int64"), "b": [0.1, 2]})
 
 ACCEPTED = {
     "floats": ([[1.5], [2.5]], np.float32([[1.5], [2.5]])),
@@ -69,6 +87,11 @@ ACCEPTED = {
     "frame": (pd.DataFrame(GRID), GRID),
     "mixed frame": (pd.DataFrame({"a": [True], "b": [0.1]}), np.float64([[1, 0.1]])),
     "nullable": (pd.Series([1, 2], dtype="Int16"), np.int16([1, 2])),
+    "missing integers": (pd.Series([1, None], dtype="Int64"), np.float64([1, np.nan])),
+    "frame with missing integers": (GAPS, np.float64([[1, 0.1], [np.nan, 2]])),
+    "listed frames": ([GAPS], np.float64([[[1, 0.1], [np.nan, 2]]])),
+    "nullable frame": (pd.DataFrame({"a": pd.array([2**60 + 1], "Int64"), "b": [1]}), np.int64([[2**60 + 1, 1]])),
+    "matrix": (GRID.view(np.matrix), GRID),
     "text column": (pd.Series(["a", "bc"]), strings(["a", "bc"])),
     "text frame": (pd.DataFrame({"a": ["x"], "b": ["y"]}), strings([["x", "y"]])),
     "categories": (pd.Series(["u", "v", "u"], dtype="category"), strings(["u", "v", "u"])),
@@ -80,6 +103,14 @@ ACCEPTED = {
 REFUSED = {
     "masked": (np.ma.masked_less(GRID, 1), "mask"),
     "masked in a list": ([np.ma.masked_less(GRID, 1)], "mask"),
+    "masked item": ([1.0, np.ma.masked], "mask"),
+    "masked in a deque": (collections.deque([np.ma.masked_less(GRID, 1)]), "mask"),
+    "masked by __array__": (Masking(), "mask"),
+    "masked by __array__ in a list": ([Masking()], "mask"),
+    "archive": (archive(), "maps keys"),
+    "mapping": (collections.UserDict(a=1), "maps keys"),
+    "mapping in a list": ([collections.ChainMap({0: 1})], "maps keys"),
+    "dict": ({"a": 1}, "tree_map"),
     "dates": (np.array(["2020-01-01"], "datetime64[D]"), "datetime64"),
     "durations": ([np.timedelta64(1, "s")], "timedelta64"),
     "date objects": ([datetime.date(2020, 1, 1)], "date objects"),
@@ -98,7 +129,7 @@ REFUSED = {
     "missing NumPy text": (np.array(["a", None], np.dtypes.StringDType(na_object=None)), "missing"),
     "missing booleans": (pd.Series([True, None], dtype="boolean"), "NAType"),
     "ragged": ([[1], [2, 3]], "ragged"),
-    "too wide": ([-1, 2**63], "fit neither"),
+    "too wide": ([-1, 2**63], "fit neither|too large"),
 }
 
 
@@ -111,6 +142,96 @@ def test_data_is_read_exactly(data, expected):
 def test_data_that_would_be_misread_is_refused(data, cause):
     with pytest.raises((TypeError, ValueError, OverflowError), match=cause):
         eg.asarray(data)
+
+
+def through_file(data, folder):
+    eg.save(folder / "data", data)
+    return eg.load(folder / "data")
+
+
+def through_feed(data, dtype):
+    graph = eg.Graph()
+    with graph.as_default():
+        fed = eg.placeholder(dtype)
+    return graph.run(fed, {fed: data})
+
+
+def assigned(data, like):
+    x = eg.zeros(like.shape, dtype=like.dtype)
+    x[...] = data
+    return x
+
+
+def sendable(data):
+    """Whether a device can unpickle it: it is no stream, and holds no class of this file."""
+    first = data[0] if isinstance(data, list) and data else data
+    return type(first).__module__ != __name__ and not isinstance(data, types.GeneratorType | np.lib.npyio.NpzFile)
+
+
+def ways_in(data, like, folder):
+    """For each way into eagre that takes such data, a function that gives its tensor, which should be `like` this."""
+    device = eg.ParallelDevice(["CPU:0", "CPU:1"])
+    ways = {
+        "operand": lambda: eg.identity(data),
+        "variable": lambda: eg.Variable(data),
+        "assign": lambda: eg.Variable(like).assign(data),
+        "item": lambda: assigned(data, like),
+        "feed": lambda: through_feed(data, like.dtype),
+        "NumPy function": lambda: np.broadcast_arrays(eg.ones(()), data)[1],
+        "pack": lambda: device.unpack(device.pack([data, data]))[1],
+        "bytes": lambda: eg.parse_tensor(eg.serialize_tensor(data)),
+    }
+    if like.ndim:
+        ways["shard"] = lambda: device.gather(device.shard(data))
+    if hasattr(data, "__array__"):  # anything else is a tree to `save`
+        ways["save"] = lambda: through_file(data, folder)
+    if hasattr(data, "__dlpack__"):
+        ways["from_dlpack"] = lambda: eg.from_dlpack(data)
+    if isinstance(data, np.ndarray | np.generic):  # anything else is part of the signature
+        ways["argument"] = lambda: eg.function(lambda x: x)(data)
+        ways["result"] = eg.function(lambda: data)
+    if sendable(data):
+        ways["object reference"] = lambda: eg.from_object_ref(ray.put(data))
+        ways["packed reference"] = lambda: device.unpack(device.pack([ray.put(data), 0]))[0]
+        ways["custom op"] = lambda: eg.custom_op(outputs=2)(lambda x: (x, data))(0)[1]
+    return ways
+
+
+PRECISE = ("NumPy function", "object reference", "packed reference", "custom op")  # Python's numbers get 64 bits
+
+
+@pytest.mark.parametrize(("data", "expected"), ACCEPTED.values(), ids=ACCEPTED)
+def test_every_way_in_reads_data_alike(data, expected, tmp_path):
+    expected = np.asarray(expected)
+    for name, way in ways_in(data, expected, tmp_path).items():
+        actual = way().numpy()
+        assert name in PRECISE or actual.dtype == expected.dtype, name
+        np.testing.assert_array_equal(actual, expected, err_msg=name)
+
+
+@pytest.mark.parametrize(("data", "cause"), REFUSED.values(), ids=REFUSED)
+def test_every_way_in_refuses_data_alike(data, cause, tmp_path):
+    for name, way in ways_in(data, np.zeros(1, np.int64), tmp_path).items():
+        with pytest.raises((TypeError, ValueError, OverflowError), match=cause):
+            way().numpy()
+            pytest.fail(f"{name} took it")
+        eg.async_clear_error()
+
+
+def test_a_tasks_masked_result_is_refused():
+    x = eg.from_object_ref(ray.remote(num_cpus=0)(lambda: np.ma.masked_less([0, 1], 1)).remote())
+    with pytest.raises(eg.errors.InvalidArgumentError, match="mask"):
+        x.numpy()
+
+
+def test_a_variants_masked_array_is_refused():
+    class Box:
+        pass
+
+    parts = [np.ma.masked_less([0, 1], 1)]
+    eg.register_variant("masked box", Box, encode=lambda box: (None, parts), decode=lambda metadata, arrays: Box())
+    with pytest.raises(TypeError, match="mask"):
+        eg.asarray(Box(), dtype=eg.variant)
 
 
 @pytest.mark.parametrize("name", ["masked", "dates", "objects", "None"])

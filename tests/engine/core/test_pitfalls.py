@@ -111,3 +111,68 @@ def test_an_augmented_item_assignment_is_not_watched(monkeypatch):
     u[1:] *= 2
     holder.row += 1
     assert [view is holder.row for view in watched] == [True]
+
+
+TIMES = np.int64([1700000001, 0])
+ROUNDING = [
+    "t - 1.7e9",
+    "0.5 * t",
+    "t * 1j",
+    "eg.where(t > 0, t, 0.5)",
+    "eg.diff(t, prepend=0.5)",
+    "eg.add_n([t, t, 0.5])",
+]
+
+
+def lost_digits(action):
+    """The lines at which an action is warned of."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        action()
+    assert all("lost digits" in str(warning.message) for warning in caught)
+    return [(warning.filename, warning.lineno) for warning in caught]
+
+
+@pytest.mark.parametrize("expression", ROUNDING)
+@pytest.mark.parametrize("data", [TIMES, -TIMES, TIMES.astype(np.uint64)], ids=["positive", "negative", "unsigned"])
+def test_integers_that_lose_digits_warn_once_at_their_line(expression, data):
+    program = f"for t in (small, large, large, large[:1]):\n    y = {expression}\n    y.numpy()\neg.async_wait()"
+    names = {"eg": eg, "small": eg.asarray(data // 1000), "large": eg.asarray(data)}
+    assert lost_digits(lambda: exec(program, names)) == [("<string>", 2)]
+
+
+def seconds(t):
+    return (t - 1.7e9) * 2 + 1
+
+
+PATHS = {
+    "eager": seconds,
+    "traced": eg.function(seconds),
+    "compiled": eg.function(seconds, jit_compile=True),
+    "in a branch": lambda t: eg.cond(t[0] > 0, lambda: seconds(t), lambda: seconds(t * 0)),
+    "of unknown dtype": lambda t: seconds(eg.custom_op(lambda x: x)(t)),
+    "parallel": lambda t: seconds(eg.ParallelDevice(["CPU:0", "CPU:1"]).pack([t, t])),
+}
+
+
+@pytest.mark.parametrize("repeats", [1, 600_000], ids=["small", "in blocks"])
+@pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+def test_every_path_warns_of_lost_digits_by_value(path, repeats):
+    large = eg.tile(eg.asarray(TIMES), (repeats,))
+    assert lost_digits(lambda: path(large // 1000).wait()) == []
+    assert lost_digits(lambda: path(large).wait()) == [(__file__, seconds.__code__.co_firstlineno + 1)]
+
+
+def test_a_barrier_warns_of_digits_that_another_device_lost():
+    moved = seconds(eg.asarray(TIMES, device="CPU:1")).cpu(0)
+    assert len(lost_digits(lambda: (moved.numpy(), eg.async_wait()))) == 1
+
+
+def test_integers_that_keep_their_digits_are_silent():
+    t = eg.asarray(TIMES)
+    assert (eg.argmax(-t) * 0.5).item() == 0.5
+    assert (eg.asarray([2**40]) * 0.5).item() == 2**39
+    assert (t > 1700000000.5).tolist() == [True, False]
+    assert eg.where(t, 0.5, 1.5).tolist() == [0.5, 1.5]
+    assert (t[:0] * 0.5).tolist() == []
+    assert (eg.astype(t, eg.float64) - 1.7e9)[0].item() == np.subtract(t, 1.7e9)[0].item() == 1
+    assert (eg.astype(t, eg.float32) - 1.7e9)[0].item() == 0

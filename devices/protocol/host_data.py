@@ -1,32 +1,36 @@
-"""Turns what users hand over into NumPy arrays of the right dtype, or says why it cannot."""
+"""Turns what users hand over into NumPy arrays of the right dtype, or says why it cannot.
 
+All data enters through `as_host_array`: in the client, and on a device as the result of a task or a custom op.
+"""
+
+import math
 import sys
-from collections.abc import Sequence
+from collections import UserList, deque
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from eagre.devices.protocol import dtypes
+from eagre.devices.protocol.casts import check_fits
 from eagre.devices.protocol.dtypes import DType
-from eagre.engine.core.planning import MAX_RANK
+from eagre.devices.protocol.specs import MAX_RANK
 
 _PYTHON_TYPES = frozenset({bool, int, float, complex, str})
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+_OTHER_LISTS = (deque, UserList)
 
 
 def as_host_array(data: Any, dtype: DType | None, precision: int) -> Any:
     """`data` as an array in native byte order. It may share memory with `data`."""
     leaves = leaf_types(data)
-    if any(_is_masked(leaf) for leaf in leaves - _PYTHON_TYPES):
-        raise TypeError("a masked array would lose its mask; pass data.filled(value) or data.data")
     if leaves <= _PYTHON_TYPES:
         return _from_python(data, leaves, dtype, precision)
-    array = _read(data, None) if isinstance(data, list | tuple | np.ndarray) else _from_foreign(data)
+    _check_types(leaves)
+    array = _from_objects(data, leaves)
     if array.dtype.kind == "O":
         raise _object_error(array, data)
-    if array.dtype.kind == "U" and isinstance(data, list | tuple):
-        _check_all_text(set(map(type, np.asarray(data, object).flat)))
     if hasattr(array.dtype, "na_object") and not all(isinstance(item, str) for item in array.flat):
         raise TypeError("a tensor cannot hold missing strings; replace them first")
     native = dtypes.as_dtype(array.dtype)
@@ -35,16 +39,30 @@ def as_host_array(data: Any, dtype: DType | None, precision: int) -> Any:
     return array.astype(native if dtype is None else dtype, copy=False)
 
 
-def keeping_digits(operand: Any, beside: Sequence[DType | None]) -> Any:
-    """Beside a double-precision tensor, a list of Python floats must not be rounded to the default float first."""
-    has_double = any(dtype is not None and dtype.name in ("float64", "complex128") for dtype in beside)
-    leaves = leaf_types(operand) if has_double and isinstance(operand, list | tuple) else set()
-    return np.asarray(operand) if leaves & {float, complex} and leaves <= {*dtypes.WEAK_TYPES} else operand
+def as_fitting_array(data: Any, dtype: DType) -> Any:
+    """`data` in a dtype that the caller did not ask for, so that its values must fit."""
+    if leaf_types(data) <= _PYTHON_TYPES:  # NumPy checks these itself
+        return as_host_array(data, dtype, 64)
+    array = as_host_array(data, None, 64)
+    check_fits(array, dtype)
+    return array.astype(dtype, copy=False)
 
 
-def _is_masked(found: type) -> bool:
+def check_readable(data: Any) -> None:
+    """Refuses what NumPy would misread, in data that need not suit a tensor."""
+    _check_types(leaf_types(data))
+
+
+def _check_types(types: set[type]) -> None:
     masking = sys.modules.get("numpy.ma")  # slow to import, and whoever has such an array has done so
-    return masking is not None and issubclass(found, masking.MaskedArray)
+    for found in types:
+        if masking is not None and issubclass(found, masking.MaskedArray):
+            raise TypeError("a masked array would lose its mask; pass data.filled(value) or data.data")
+        if not hasattr(found, "__array__") and issubclass(found, Mapping):  # NumPy would read its keys
+            raise TypeError(
+                f"cannot make a tensor from a {found.__name__}, which maps keys to values. Pass data[key] or, "
+                "to convert each value, use eg.tree_map(eg.asarray, dict(data))"
+            )
 
 
 def _from_python(data: Any, leaves: set[type], dtype: DType | None, precision: int) -> Any:
@@ -62,6 +80,32 @@ def _from_python(data: Any, leaves: set[type], dtype: DType | None, precision: i
     raise OverflowError("these integers fit neither int64 nor uint64; pass a floating dtype")
 
 
+def _from_objects(data: Any, leaves: set[type]) -> Any:
+    """Data that is not made of Python's numbers and strings alone."""
+    if isinstance(data, _OTHER_LISTS):
+        _check_types(leaves := leaf_types(data := list(data)))
+    if not isinstance(data, list | tuple):
+        return _read(data, None) if isinstance(data, np.ndarray | np.generic) else _from_foreign(data)
+    if any(map(_is_foreign, leaves)):
+        data = _with_arrays(data)
+    array = _read(data, None)
+    if array.dtype.kind == "U":
+        _check_all_text(set(map(type, np.asarray(data, object).flat)))
+    return array
+
+
+def _is_foreign(found: type) -> bool:
+    is_array = hasattr(found, "__array__") or hasattr(found, "__dlpack__") or issubclass(found, _OTHER_LISTS)
+    return is_array and not issubclass(found, np.ndarray | np.generic)
+
+
+def _with_arrays(item: Any) -> Any:
+    """Nested lists in which other libraries' arrays have been read, as each would be on its own."""
+    if isinstance(item, list | tuple):
+        return list(map(_with_arrays, item))
+    return as_host_array(item, None, 64) if _is_foreign(type(item)) else item
+
+
 def _from_foreign(data: Any) -> Any:
     """Another library's array, a buffer, or an object that is neither."""
     if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
@@ -77,11 +121,14 @@ def _from_foreign(data: Any) -> Any:
         return array
     # pandas hands over text, and columns of differing dtypes, as objects.
     items = set(map(type, array.flat))
+    missing = getattr(sys.modules.get("pandas"), "NA", object())
     if any(issubclass(item, str) for item in items):
         _check_all_text(items)
         return array.astype(dtypes.string)
-    numeric = all(issubclass(item, _NUMBERS) for item in items)
-    return np.array(array.tolist()).reshape(array.shape) if numeric else array
+    present = items - {type(missing)}
+    if not all(issubclass(item, _NUMBERS) for item in present) or (present != items and present == {bool}):
+        return array  # a missing truth value is no number
+    return np.array([math.nan if item is missing else item for item in array.flat]).reshape(array.shape)
 
 
 def _check_all_text(types: set[type]) -> None:
@@ -91,11 +138,14 @@ def _check_all_text(types: set[type]) -> None:
 
 def _read(data: Any, dtype: DType | None) -> Any:
     try:
-        return np.asarray(data, dtype)
+        array = np.asanyarray(data, dtype)
     except ValueError as error:
         if "inhomogeneous" not in str(error):
             raise
         raise ValueError(f"the nested lists are ragged, but a tensor's rows have one length: {error}") from None
+    if type(array) is not np.ndarray:  # `__array__` may give a masked array too
+        _check_types({type(array)})
+    return np.asarray(array)
 
 
 def leaf_types(data: Any, depth: int = 1) -> set[type]:
@@ -115,8 +165,6 @@ def leaf_types(data: Any, depth: int = 1) -> set[type]:
 def _object_error(array: Any, data: Any) -> Exception:
     if isinstance(data, np.ndarray):
         return TypeError("a tensor cannot hold an object array; convert it first, as with data.astype(float)")
-    if isinstance(data, dict):
-        return TypeError("cannot make a tensor from a dict; to apply a function to each of its values, use eg.tree_map")
     if hasattr(data, "toarray"):
         return TypeError(f"tensors are dense, and a {type(data).__name__} is sparse; pass data.toarray()")
     strange = [item for item in array.flat if not isinstance(item, _NUMBERS)]
