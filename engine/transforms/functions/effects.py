@@ -1,4 +1,4 @@
-"""Carries a traced call's token, which fails once an effect has, through parallel devices. Nothing here waits."""
+"""Passes a traced call's token through parallel devices. A token is a value that fails once any effect has failed."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from eagre.engine.core.placing import group_named
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.transforms.functions.graph import Node, issue
 from eagre.engine.transforms.parallel import ops
-from eagre.engine.transforms.parallel.fabric import OPS
+from eagre.engine.transforms.parallel.transport import OPS
 
 
 def _after(x: Tensor, *earlier: Tensor, device: str) -> Tensor:
