@@ -39,9 +39,9 @@ class LostDigits:
 
     def watched(self, step: Step, call: Callable[..., Any]) -> Callable[..., Any]:
         """`call`, looking at its operands until its line has lost digits once."""
-        first = _first_promoted(step)
         if not may_lose_digits(step):
             return call
+        first = _first_promoted(step)
 
         def watching(*operands: Any, **out: Any) -> Any:
             if step.site not in self._sites and _loses_digits(operands[first:]):
@@ -52,6 +52,8 @@ class LostDigits:
 
     def report(self, *, repeat: bool) -> list[Site]:
         """The lines that have not been reported or, with `repeat`, all of them."""
+        if not self._sites:
+            return []
         sites = [site for site, reported in self._sites.copy().items() if repeat or not reported]
         self._sites.update(dict.fromkeys(sites, True))
         return sites

@@ -84,10 +84,12 @@ def _from_objects(data: Any, leaves: set[type]) -> Any:
     """Data that is not made of Python's numbers and strings alone."""
     if isinstance(data, _OTHER_LISTS):
         _check_types(leaves := leaf_types(data := list(data)))
+    if leaves and all(issubclass(found, str) for found in leaves):
+        return _read(_made_plain(data), dtypes.string)
     if not isinstance(data, list | tuple):
         return _read(data, None) if isinstance(data, np.ndarray | np.generic) else _from_foreign(data)
-    if any(map(_is_foreign, leaves)):
-        data = _with_arrays(data)
+    if any(_is_foreign(found) or issubclass(found, str) for found in leaves):
+        data = _made_plain(data)
     array = _read(data, None)
     if array.dtype.kind == "U":
         _check_all_text(set(map(type, np.asarray(data, object).flat)))
@@ -99,10 +101,12 @@ def _is_foreign(found: type) -> bool:
     return is_array and not issubclass(found, np.ndarray | np.generic)
 
 
-def _with_arrays(item: Any) -> Any:
-    """Nested lists in which other libraries' arrays have been read, as each would be on its own."""
+def _made_plain(item: Any) -> Any:
+    """Nested lists with NumPy's arrays in place of other libraries', and `str` in place of its subclasses."""
     if isinstance(item, list | tuple):
-        return list(map(_with_arrays, item))
+        return list(map(_made_plain, item))
+    if isinstance(item, str):
+        return str.__str__(item)  # NumPy calls `str()`, which gives an Enum member's name and not its value
     return as_host_array(item, None, 64) if _is_foreign(type(item)) else item
 
 
@@ -124,7 +128,7 @@ def _from_foreign(data: Any) -> Any:
     missing = getattr(sys.modules.get("pandas"), "NA", object())
     if any(issubclass(item, str) for item in items):
         _check_all_text(items)
-        return array.astype(dtypes.string)
+        return _read(_made_plain(array.tolist()), dtypes.string)
     present = items - {type(missing)}
     if not all(issubclass(item, _NUMBERS) for item in present) or (present != items and present == {bool}):
         return array  # a missing truth value is no number

@@ -130,6 +130,8 @@ def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str
 
     if scope.interpreter is not None or op.drive is not None:
         tensors = tuple([Tensor._around(value) if isinstance(value, Value) else value for value in inputs])
+        if scope.precision and op.needs_precision:  # an interpreter plans the op in another scope
+            attrs = attrs | {"precision": scope.precision}
         token = current_context.set(owner)
         try:
             return scope.interpreter.apply(op, tensors, attrs) if scope.interpreter else op.drive(*tensors, **attrs)  # type: ignore[misc]

@@ -98,7 +98,7 @@ def make_plan(
     options, attrs = runtime.options, dict(attrs)
     device = attrs.pop("device", None)
     if op.needs_precision:
-        attrs.setdefault("precision", options.default_precision)  # NumPy's functions bring their own
+        attrs.setdefault("precision", scope.precision or options.default_precision)
     late = tuple(name for name, value in attrs.items() if type(value) is Late)
     specs = [operand.spec if isinstance(operand, Kind) else _immediate(operand) for operand in operands]
     outputs, refusal = _predict(op, specs, attrs, late)

@@ -1,4 +1,7 @@
-"""The NumPy functions that run on tensors, each with NumPy's arguments as far as eagre has them."""
+"""The NumPy functions that run on tensors, each with NumPy's arguments as far as eagre has them.
+
+They are called with a default precision of 64, which gives NumPy's dtypes.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,14 +12,11 @@ from typing import Any
 import numpy
 
 from eagre.devices.kernels.floats import wide_dtype
-from eagre.devices.protocol.dtypes import float16, promote
+from eagre.devices.protocol.dtypes import float16, float64, promote
 from eagre.devices.protocol.host_data import as_host_array, leaf_types
-from eagre.engine.base.op import Op
 from eagre.engine.base.ufuncs import OPS
-from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import (
-    arguments,
     data_types,
     elementwise,
     filling,
@@ -38,66 +38,33 @@ np: Any = numpy
 
 Table = dict[Any, Callable[..., Any]]
 
-PRECISION = 64  # of Python's numbers and of sums of integers, which ops take in place of their context's
 
-
-def _ufunc(op: Op) -> Callable[..., Tensor]:
-    return lambda *inputs: apply(op, *inputs, precision=PRECISION)
-
-
-_multiply, _maximum, _minimum = (_ufunc(OPS[name]) for name in ("multiply", "maximum", "minimum"))
-
-
-def _choose(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
-    return apply(numerics.WHERE, condition, x, y, precision=PRECISION)
-
-
-def _floating(x: Tensor) -> Tensor:
+def _floating(x: TensorLike) -> Tensor:
     """`x` in the dtype in which a ufunc of floats takes it: the narrowest that holds its values."""
+    x = asarray(x)
     if (dtype := x._spec.dtype) is None:
-        return _multiply(x, 1.0)
+        return x * 1.0
     return numerics.astype(x, promote((dtype, float16)), copy=False) if dtype.kind in "biu" else x
 
 
-def _total(op: Op, a: TensorLike, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    axis, dtype = arguments.axes(axis), arguments.optional_dtype(dtype)
-    return apply(op, a, axis=axis, keepdims=bool(keepdims), dtype=dtype, precision=PRECISION)
+def _scaled(factor: float, x: TensorLike) -> Tensor:
+    x = _floating(x)
+    return x * factor if x._spec.dtype is None else _rounded(_summable(x) * factor, x.dtype)
 
 
-def _running(op: Op, x: TensorLike, /, *, axis: Any = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
-    axis, dtype = arguments.axis(axis), arguments.optional_dtype(dtype)
-    return apply(op, x, axis=axis, dtype=dtype, include_initial=bool(include_initial), precision=PRECISION)
-
-
-def _running_flat(op: Op, a: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
-    return _running(op, manipulation.reshape(a, -1) if axis is None else a, axis=axis, dtype=dtype)
-
-
-_sum = partial(_total, reductions.SUM)
-
-UFUNCS: Table = {getattr(np, name): _ufunc(op) for name, op in OPS.items()} | {
-    np.deg2rad: lambda x: _floating(x) * (math.pi / 180),
-    np.degrees: lambda x: _floating(x) * (180 / math.pi),
-    np.divmod: lambda a, b: (UFUNCS[np.floor_divide](a, b), UFUNCS[np.remainder](a, b)),
+UFUNCS: Table = {getattr(np, name): getattr(elementwise, name) for name in OPS} | {
+    np.deg2rad: partial(_scaled, math.pi / 180),
+    np.degrees: partial(_scaled, 180 / math.pi),
+    np.divmod: Tensor.__divmod__,
     np.exp2: lambda x: 2.0 ** _floating(x),
     np.fabs: lambda x: abs(_floating(x)),
-    np.fmax: lambda a, b: _choose(elementwise.isnan(a) | elementwise.greater(b, a), b, a),
-    np.fmin: lambda a, b: _choose(elementwise.isnan(a) | elementwise.less(b, a), b, a),
+    np.fmax: lambda a, b: numerics.where(elementwise.isnan(a) | elementwise.greater(b, a), b, a),
+    np.fmin: lambda a, b: numerics.where(elementwise.isnan(a) | elementwise.less(b, a), b, a),
     np.matmul: linear_algebra.matmul,
-    np.rad2deg: lambda x: _floating(x) * (180 / math.pi),
-    np.radians: lambda x: _floating(x) * (math.pi / 180),
+    np.rad2deg: partial(_scaled, 180 / math.pi),
+    np.radians: partial(_scaled, math.pi / 180),
     np.rint: lambda x: numerics.round(_floating(x)),
     np.vecdot: linear_algebra.vecdot,
-}
-UFUNC_METHODS: Table = {
-    (np.add, "reduce"): _sum,
-    (np.multiply, "reduce"): partial(_total, reductions.PROD),
-    (np.maximum, "reduce"): reductions.max,
-    (np.minimum, "reduce"): reductions.min,
-    (np.logical_and, "reduce"): reductions.all,
-    (np.logical_or, "reduce"): reductions.any,
-    (np.add, "accumulate"): partial(_running, reductions.CUMULATIVE_SUM),
-    (np.multiply, "accumulate"): partial(_running, reductions.CUMULATIVE_PROD),
 }
 
 
@@ -169,7 +136,8 @@ def _nansum(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 
 def _summable(x: Tensor) -> Tensor:
-    return numerics.astype(x, wide_dtype(x.dtype), copy=False)
+    """`x` in a dtype whose sums neither wrap around nor stall."""
+    return numerics.astype(x, float64 if x.dtype.kind in "biu" else wide_dtype(x.dtype), copy=False)
 
 
 def _rounded(result: Tensor, dtype: Any) -> Tensor:
@@ -191,8 +159,9 @@ def _average(a: TensorLike, axis: int | None = None, weights: TensorLike = None,
         if axis is None or weights.shape != (a.shape[axis],):
             raise ValueError(f"average: weights of shape {weights.shape} fit neither {a.shape} nor its axis {axis}")
         weights = weights[(..., *[None] * (a.ndim - 1 - axis % a.ndim))]
-    dtype, weights = promote((a.dtype, weights.dtype)), manipulation.broadcast_to(_summable(weights), _sizes(a))
-    return _rounded((_summable(a) * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims), dtype)
+    dtype = promote((a.dtype, weights.dtype, float64 if a.dtype.kind in "biu" else a.dtype))
+    weights = manipulation.broadcast_to(numerics.astype(weights, wide_dtype(dtype), copy=False), _sizes(a))
+    return _rounded((a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims), dtype)
 
 
 def _median(a: Tensor, axis: int | None = None) -> Tensor:
@@ -205,6 +174,7 @@ def _median(a: Tensor, axis: int | None = None) -> Tensor:
 def _cov(m: TensorLike, y: TensorLike = None, rowvar: bool = True, *, ddof: int = 1) -> Tensor:
     parts = [asarray(_wide(x)) for x in (m, y) if x is not None]
     rows = joining.concat([x.T if x.ndim > 1 and not rowvar else _at_least(2, x) for x in parts])
+    rows = numerics.astype(rows, promote((rows.dtype, float64)), copy=False)
     centred = rows - rows.mean(1, keepdims=True)
     return (centred @ centred.T.conj() / (rows._length(1) - ddof)).squeeze()
 
@@ -216,7 +186,7 @@ def _corrcoef(x: TensorLike, y: TensorLike = None, rowvar: bool = True) -> Tenso
 
 
 def _where(condition: TensorLike, *choices: TensorLike) -> Tensor | tuple[Tensor, ...]:
-    return _choose(condition, *choices) if choices else nonzero(condition)
+    return numerics.where(condition, *choices) if choices else nonzero(condition)
 
 
 def _clip(a: TensorLike, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
@@ -246,6 +216,16 @@ def _with_one_nan(values: Tensor, *details: Tensor) -> list[Tensor]:
     indices, inverse, counts = details
     inverse, counts = elementwise.minimum(inverse, kept.sum() - 1), numerics.where(is_nan, is_nan.sum(), counts)
     return [values[kept], indices[kept], inverse, counts[kept]]
+
+
+def _dot(a: TensorLike, b: TensorLike) -> Tensor:
+    a, b = _wide(a), _wide(b)
+    return elementwise.multiply(a, b) if 0 in (a.ndim, b.ndim) else Tensor.dot(a, b)
+
+
+def _diff(a: TensorLike, n: int = 1, axis: int = -1, prepend: TensorLike = None, append: TensorLike = None) -> Tensor:
+    prepend, append = (None if end is None else _wide(end) for end in (prepend, append))
+    return joining.diff(a, n=n, axis=axis, prepend=prepend, append=append)
 
 
 def _diag(v: Tensor, k: int = 0) -> Tensor:
@@ -283,8 +263,8 @@ def _along_axes(name: str, default: Any, a: Tensor, s: Any = None, axes: Any = N
 
 
 # Each of these is called as the method of the same name.
-_METHODS = """all any argmax argmin argsort copy diagonal max mean min nonzero ravel repeat round squeeze std
-    swapaxes take var"""
+_METHODS = """all any argmax argmin argsort copy cumprod cumsum diagonal max mean min nonzero prod ravel repeat
+    round squeeze std sum swapaxes take trace var"""
 # Each of these has the same name and arguments in a module of ops.
 _ALIKE = {
     data_types: "can_cast result_type",
@@ -293,6 +273,7 @@ _ALIKE = {
     linear_algebra: "matrix_transpose",
     manipulation: "broadcast_arrays broadcast_to expand_dims pad",
     numerics: "astype imag real",
+    reductions: "cumulative_prod cumulative_sum",
     sets: "bincount unique_all unique_counts unique_inverse unique_values",
 }
 _IN_LINALG = {
@@ -357,27 +338,21 @@ FUNCTIONS: Table = {
     np.corrcoef: _corrcoef,
     np.cov: _cov,
     np.count_nonzero: lambda a, axis=None, *, keepdims=False: reductions.count_nonzero(a, axis=axis, keepdims=keepdims),
-    np.cumprod: partial(_running_flat, reductions.CUMULATIVE_PROD),
-    np.cumsum: partial(_running_flat, reductions.CUMULATIVE_SUM),
-    np.cumulative_prod: UFUNC_METHODS[np.multiply, "accumulate"],
-    np.cumulative_sum: UFUNC_METHODS[np.add, "accumulate"],
-    np.diff: lambda a, n=1, axis=-1, **ends: joining.diff(a, n=n, axis=axis, **ends),
+    np.diff: _diff,
     np.flatnonzero: lambda a: nonzero(a.ravel())[0],
     np.isin: lambda element, test_elements, *, invert=False: sets.isin(element, _wide(test_elements), invert=invert),
     np.median: _median,
     np.nanmean: _nanmean,
     np.nansum: _nansum,
-    np.prod: UFUNC_METHODS[np.multiply, "reduce"],
     np.ptp: lambda a, axis=None: a.max(axis) - a.min(axis),
     np.searchsorted: lambda a, v, side="left", **order: sets.searchsorted(_wide(a), _wide(v), side=side, **order),
     np.sort: _sort,
-    np.sum: _sum,
     np.take_along_axis: lambda arr, indices, axis=-1: take_along_axis(arr, indices, axis=axis),
     np.unique: _unique,
     # Linear algebra.
     np.cross: lambda a, b, *, axis=-1: linear_algebra.cross(a, b, axis=axis),
     np.diag: _diag,
-    np.dot: lambda a, b: asarray(a).dot(asarray(b)),
+    np.dot: _dot,
     np.einsum: lambda subscripts, *operands, optimize=False: einsum(subscripts, *operands),
     np.inner: lambda a, b: linear_algebra.tensordot(a, b, axes=(-1, -1)),
     np.linalg.norm: _norm,
@@ -386,7 +361,6 @@ FUNCTIONS: Table = {
     np.linalg.svd: _svd,
     np.outer: lambda a, b: manipulation.reshape(a, (-1, 1)) * manipulation.reshape(b, -1),
     np.tensordot: lambda a, b, axes=2: linear_algebra.tensordot(a, b, axes=axes),
-    np.trace: Tensor.trace,
     np.vdot: lambda a, b: linear_algebra.vecdot(manipulation.reshape(a, -1), manipulation.reshape(b, -1)),
     # Fourier transforms.
     **{getattr(np.fft, name): partial(_along_axis, name) for name in (*_TRANSFORMS, "hfft", "ihfft")},

@@ -1,6 +1,5 @@
 """Runs NumPy's ufuncs and functions as ops when they are given tensors. Nothing here reads a tensor."""
 
-import contextvars
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +9,20 @@ import numpy as np
 from eagre.devices.protocol.dtypes import WEAK_TYPES
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.frontend import numpy_functions
-from eagre.engine.ops import arguments
+from eagre.engine.ops import reductions
 from eagre.engine.ops.creation import asarray
+from eagre.engine.runtime.scope import in_64_bits
 
+_REDUCTIONS: dict[tuple[Any, str], Callable[..., Tensor]] = {
+    (np.add, "reduce"): reductions.sum,
+    (np.multiply, "reduce"): reductions.prod,
+    (np.maximum, "reduce"): reductions.max,
+    (np.minimum, "reduce"): reductions.min,
+    (np.logical_and, "reduce"): reductions.all,
+    (np.logical_or, "reduce"): reductions.any,
+    (np.add, "accumulate"): reductions.cumulative_sum,
+    (np.multiply, "accumulate"): reductions.cumulative_prod,
+}
 _IN_PLACE = ".at", ".copyto", ".fill_diagonal", ".place", ".put", ".put_along_axis", ".putmask"
 
 
@@ -25,17 +35,15 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: d
             "Write `array = array + tensor`, or read the tensor first with np.asarray(t)"
         )
     function = numpy_functions.UFUNCS.get(ufunc)
-    if (ufunc, method) in numpy_functions.UFUNC_METHODS:
-        result = _call(name, numpy_functions.UFUNC_METHODS[ufunc, method], inputs, {"axis": 0} | options)
+    if (ufunc, method) in _REDUCTIONS:
+        result = _call(name, _REDUCTIONS[ufunc, method], inputs, {"axis": 0} | options)
     elif function is None or method not in ("__call__", "outer"):
         raise _lacking(name)
     else:
         if (dtype := options.pop("dtype", None)) is not None:
             inputs = tuple(x if type(x) in WEAK_TYPES else asarray(x, dtype=np.dtype(dtype)) for x in inputs)
-        if method == "outer" or not any(isinstance(x, Tensor) for x in inputs):
-            inputs = tuple(_in_64_bits(asarray, x) for x in inputs)
         if method == "outer":
-            first, second = inputs
+            first, second = (in_64_bits(asarray, x) for x in inputs)
             inputs = first[(..., *[None] * second.ndim)], second
         result = _call(name, function, inputs, options)
     return result if out is None else out._replace(result)
@@ -52,20 +60,13 @@ def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
 def _call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     args, kwargs = tuple(map(_as_numpy_means, args)), {key: _as_numpy_means(value) for key, value in kwargs.items()}
     try:
-        return _in_64_bits(function, *args, **kwargs)
+        return in_64_bits(function, *args, **kwargs)
     except TypeError:
         try:
             inspect.signature(function).bind(*args, **kwargs)
         except TypeError as mismatch:
             raise _lacking(f"{name} with these arguments ({mismatch})") from None
         raise
-
-
-def _in_64_bits(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function, with Python's numbers read as NumPy reads them, whatever the context's precision."""
-    variables = contextvars.copy_context()  # so that there is nothing to reset, even after Ctrl-C
-    variables.run(arguments.forced_precision.set, numpy_functions.PRECISION)
-    return variables.run(function, *args, **kwargs)
 
 
 def _as_numpy_means(argument: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,12 +10,11 @@ from eagre.devices.protocol.dtypes import DType, as_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.runtime.context import DeviceRecord, context
+from eagre.engine.runtime.scope import current_scope
 
 Device: TypeAlias = str | DeviceRecord | None
 ShapeLike: TypeAlias = int | Sequence[int | Tensor] | Tensor
 Axis: TypeAlias = int | Tensor
-
-forced_precision: ContextVar[int | None] = ContextVar("eagre_precision", default=None)  # inside NumPy's functions
 
 
 def integer(value: Any, name: str) -> int:
@@ -53,8 +51,8 @@ def static_shape(value: Any) -> tuple[int, ...]:
 
 
 def precision(*beside: Any) -> int:
-    """The default precision of the first tensor's context, else of the current one."""
-    if (forced := forced_precision.get()) is not None:
+    """The scope's precision, else the default of the first tensor's context, else that of the current one."""
+    if (forced := current_scope.get().precision) is not None:
         return forced
     owner = next((x._value.context for x in beside if isinstance(x, Tensor)), None) or context()
     return owner._options.default_precision

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
@@ -43,11 +43,12 @@ class Scope:
     device: DeviceName | None = None
     synchronous: bool = False
     interpreter: Interpreter | None = None
+    precision: int | None = None  # inside NumPy's functions, in place of the context's default precision
 
 
 @lru_cache(maxsize=4096)
-def _eager_scope(device: DeviceName | None, synchronous: bool) -> Scope:
-    return Scope(device, synchronous)
+def _eager_scope(device: DeviceName | None, synchronous: bool, precision: int | None = None) -> Scope:
+    return Scope(device, synchronous, None, precision)
 
 
 current_scope: ContextVar[Scope] = ContextVar("eagre_scope", default=_eager_scope(None, False))  # noqa: B039
@@ -95,6 +96,18 @@ def outside_parallel_scope() -> AbstractContextManager[None]:
     outer = current_scope.get()
     parallel = outer.device is not None and outer.device.type == PARALLEL
     return entered(None, outer.synchronous, outer.interpreter) if parallel else nullcontext()
+
+
+def in_64_bits(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function with NumPy's default dtypes, whatever the context's precision."""
+    outer = current_scope.get()
+    if outer.interpreter is None:
+        scope = _eager_scope(outer.device, outer.synchronous, 64)
+    else:
+        scope = Scope(outer.device, outer.synchronous, outer.interpreter, 64)
+    variables = copy_context()  # so that there is nothing to reset, even after Ctrl-C
+    variables.run(current_scope.set, scope)
+    return variables.run(function, *args, **kwargs)
 
 
 def executing_eagerly() -> bool:

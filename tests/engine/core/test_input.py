@@ -3,6 +3,7 @@
 import array
 import collections
 import datetime
+import enum
 import io
 import types
 
@@ -13,6 +14,7 @@ import ray
 import scipy.sparse
 
 import eagre as eg
+from eagre.devices.protocol.host_data import leaf_types
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -46,6 +48,10 @@ class Masking:
 
     def __array__(self, dtype=None, copy=None):
         return np.ma.masked_less(GRID, 1)
+
+
+class Colour(str, enum.Enum):  # noqa: UP042 (unlike a StrEnum's, its `str()` is not its value)
+    R = "red"
 
 
 def archive():
@@ -92,6 +98,9 @@ ACCEPTED = {
     "listed frames": ([GAPS], np.float64([[[1, 0.1], [np.nan, 2]]])),
     "nullable frame": (pd.DataFrame({"a": pd.array([2**60 + 1], "Int64"), "b": [1]}), np.int64([[2**60 + 1, 1]])),
     "matrix": (GRID.view(np.matrix), GRID),
+    "enum": (Colour.R, strings("red")),
+    "listed enums": ([Colour.R, "a\0"], strings(["red", "a\0"])),
+    "enums beside an array": ([[Colour.R], np.array(["a"])], strings([["red"], ["a"]])),
     "text column": (pd.Series(["a", "bc"]), strings(["a", "bc"])),
     "text frame": (pd.DataFrame({"a": ["x"], "b": ["y"]}), strings([["x", "y"]])),
     "categories": (pd.Series(["u", "v", "u"], dtype="category"), strings(["u", "v", "u"])),
@@ -164,8 +173,8 @@ def assigned(data, like):
 
 def sendable(data):
     """Whether a device can unpickle it: it is no stream, and holds no class of this file."""
-    first = data[0] if isinstance(data, list) and data else data
-    return type(first).__module__ != __name__ and not isinstance(data, types.GeneratorType | np.lib.npyio.NpzFile)
+    is_ours = any(found.__module__ == __name__ for found in leaf_types(data))
+    return not is_ours and not isinstance(data, types.GeneratorType | np.lib.npyio.NpzFile)
 
 
 def ways_in(data, like, folder):
@@ -216,6 +225,10 @@ def test_every_way_in_refuses_data_alike(data, cause, tmp_path):
             way().numpy()
             pytest.fail(f"{name} took it")
         eg.async_clear_error()
+
+
+def test_a_column_of_enums_gives_their_values():
+    assert eg.asarray(pd.Series([Colour.R], dtype=object)).tolist() == ["red"]
 
 
 def test_a_tasks_masked_result_is_refused():

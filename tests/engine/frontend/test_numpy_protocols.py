@@ -97,6 +97,58 @@ def test_numpy_code_gives_tensors_with_numpys_results(expression, monkeypatch):
         np.testing.assert_allclose(result.numpy(), np.asarray(wanted), rtol=1e-10, atol=1e-12, strict=True)
 
 
+# Where NumPy's dtype differs from what the same ops give at the default precision.
+PROMOTING = """
+    np.sum(v); np.prod(v); np.cumsum(v); np.cumprod(v); np.cumulative_sum(v); np.cumulative_prod(v); np.nansum(v)
+    np.add.reduce(v); np.multiply.accumulate(v); np.trace(np.diag(v)); np.linalg.trace(np.diag(v)); np.nanmean(v)
+    np.multiply(v, 0.5); np.add(v, [0.1, 1, 2]); np.add(v, [1, 1, 2]); np.multiply.outer(v, 2); np.divmod(v, 0.5)
+    np.where(v > 0, 1, 2); np.where(v > 0, v, 0.5); np.clip(v, 0.5, 1.5); np.fmax(v, 2.5); np.concatenate([v, [1]])
+    np.append(v, 1); np.dot(v, 2); np.dot(0.1, v); np.dot(v, [1, 2, 3]); np.outer(v, 2); np.diff(v, prepend=0)
+    np.deg2rad(v); np.degrees(v); np.exp2(v % 8); np.fabs(v); np.rint(v); np.average(v, weights=v); np.cov(v)
+    np.average(v, weights=np.int8([100, 100, 1])); np.corrcoef(v, v[::-1]); np.mean(v); np.median(v)
+"""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "items"),
+    [("bool", [1, 0, 1]), ("uint8", [200, 3, 100]), ("int32", [2**30, 2**30, 1]), ("float16", [-400, 400, 0.5])],
+)
+def test_numpys_functions_give_numpys_dtypes(dtype, items):
+    array = np.array(items, dtype)
+    for expression in map(str.strip, PROMOTING.strip().replace("\n", ";").split(";")):
+        results = parts(eval(expression, {"np": np, "v": eg.asarray(array)}))
+        with np.errstate(all="ignore"):
+            expected = parts(eval(expression, {"np": np, "v": array}))
+        for result, wanted in zip(results, expected, strict=True):
+            assert result.dtype == wanted.dtype, expression
+            if np.isfinite(wanted).all():  # NumPy's own half precision overflows sooner
+                tolerance = 2e-3 if wanted.dtype == np.float16 else 1e-6
+                np.testing.assert_allclose(result.numpy(), wanted, rtol=tolerance, err_msg=expression)
+
+
+def total(x):
+    return np.sum(x * 1)
+
+
+def test_a_sum_has_64_bits_on_every_path_and_only_in_numpys_functions():
+    x, device = eg.asarray([2**30] * 3), eg.ParallelDevice(["CPU:0", "CPU:1"])
+    sums = [
+        eg.function(total)(x),
+        eg.function(total, jit_compile=True)(x),
+        eg.cond(x[0] > 0, lambda: total(x), lambda: total(-x)),
+        device.unpack(total(device.pack([x, x])))[1],
+        eg.grad(lambda w: np.sum(w * total(x)))(eg.asarray(1.0)),
+        eg.grad(eg.function(lambda w: np.sum(w * total(x))))(eg.asarray(1.0)),
+    ]
+    assert [y.item() for y in sums] == [3 * 2**30] * len(sums)
+    assert [add(x).dtype for add in (eg.sum, np.sum) * 2] == [eg.int32, eg.int64] * 2  # from one line
+
+
+def test_a_covariance_of_bfloat16_is_not_rounded():
+    x = eg.asarray([1000, 1004, 1012], dtype=eg.bfloat16)
+    assert np.cov(x).item() == pytest.approx(np.cov([1000, 1004, 1012]), rel=1e-12)
+
+
 @pytest.mark.parametrize("expression", [fact.strip() for fact in FACTS.replace("\n", ";").split(";")])
 def test_facts_are_plain_values(expression):
     assert evaluate(expression, eg.asarray) == evaluate(expression, np.asarray)
