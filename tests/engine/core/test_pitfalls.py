@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import eagre as eg
+from eagre.devices.kernels.lost_digits import LostDigits
+from eagre.devices.protocol.specs import Spec
 from eagre.engine.frontend import lost_updates
 
 pytestmark = pytest.mark.usefixtures("ctx")
@@ -165,6 +167,29 @@ def test_every_path_warns_of_lost_digits_by_value(path, repeats):
 def test_a_barrier_warns_of_digits_that_another_device_lost():
     moved = seconds(eg.asarray(TIMES, device="CPU:1")).cpu(0)
     assert len(lost_digits(lambda: (moved.numpy(), eg.async_wait()))) == 1
+
+
+def test_a_failure_and_lost_digits_both_arrive():
+    wrong = seconds(eg.asarray(TIMES)) + eg.ones(3)
+    with pytest.warns(UserWarning, match="lost digits"), pytest.raises(eg.errors.InvalidArgumentError):
+        wrong.numpy()
+
+
+@pytest.mark.parametrize(
+    ("op", "types", "is_watched"),
+    [
+        ("add", (eg.int64, float), True),
+        ("add", (eg.int64, int), False),
+        ("add", (eg.int32, float), False),
+        ("add", (eg.float32, float), False),
+        ("add", (eg.int64, eg.float32), False),
+        ("less", (eg.int64, float), False),
+    ],
+)
+def test_other_ops_are_not_watched_and_so_pay_nothing(op, types, is_watched):
+    inputs = [Spec(dtype, ()) for dtype in types]
+    step = SimpleNamespace(op=op, attrs={"precision": 32}, inputs=inputs, custom=None, refusal=None)
+    assert (LostDigits().watched(step, np.add) is not np.add) == is_watched
 
 
 def test_integers_that_keep_their_digits_are_silent():
