@@ -11,6 +11,7 @@ from eagre.engine.core.tensor import Tensor
 from eagre.engine.frontend import numpy_functions
 from eagre.engine.ops import reductions
 from eagre.engine.ops.creation import asarray
+from eagre.engine.runtime.scope import in_64_bits
 
 _REDUCTIONS: dict[tuple[Any, str], Callable[..., Tensor]] = {
     (np.add, "reduce"): reductions.sum,
@@ -42,7 +43,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: d
         if (dtype := options.pop("dtype", None)) is not None:
             inputs = tuple(x if type(x) in WEAK_TYPES else asarray(x, dtype=np.dtype(dtype)) for x in inputs)
         if method == "outer":
-            first, second = map(asarray, inputs)
+            first, second = (in_64_bits(asarray, x) for x in inputs)
             inputs = first[(..., *[None] * second.ndim)], second
         result = _call(name, function, inputs, options)
     return result if out is None else out._replace(result)
@@ -59,7 +60,7 @@ def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
 def _call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     args, kwargs = tuple(map(_as_numpy_means, args)), {key: _as_numpy_means(value) for key, value in kwargs.items()}
     try:
-        return function(*args, **kwargs)
+        return in_64_bits(function, *args, **kwargs)
     except TypeError:
         try:
             inspect.signature(function).bind(*args, **kwargs)

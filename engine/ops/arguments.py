@@ -10,6 +10,7 @@ from eagre.devices.protocol.dtypes import DType, as_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.runtime.context import DeviceRecord, context
+from eagre.engine.runtime.scope import current_scope
 
 Device: TypeAlias = str | DeviceRecord | None
 ShapeLike: TypeAlias = int | Sequence[int | Tensor] | Tensor
@@ -50,7 +51,9 @@ def static_shape(value: Any) -> tuple[int, ...]:
 
 
 def precision(*beside: Any) -> int:
-    """The default precision of the first tensor's context, else of the current one."""
+    """The scope's precision, else the default of the first tensor's context, else that of the current one."""
+    if (forced := current_scope.get().precision) is not None:
+        return forced
     owner = next((x._value.context for x in beside if isinstance(x, Tensor)), None) or context()
     return owner._options.default_precision
 
