@@ -20,13 +20,15 @@ class Site(NamedTuple):
     function: str
     source: str
     library: "Site | None" = None  # if this line called a library, the line there that called eagre
+    backward: "Site | None" = None  # if the op is part of this line's gradient, the line that called `grad`
 
     def __str__(self) -> str:
         where = f'  File "{self.filename}", line {self.lineno}, in {self.function}'
         if self.filename.startswith("Cell In["):  # as IPython's tracebacks have it
             where = f"  {self.filename}, line {self.lineno}, in {self.function}".removesuffix(", in <module>")
         text = f"{where}\n    {self.source}" if self.source else where
-        return f"{text}\n{self.library}" if self.library else text
+        text = f"{text}\n{self.library}" if self.library else text
+        return f"{text}\n  as part of that line's gradient, taken at\n{self.backward}" if self.backward else text
 
 
 # Told when one of a client's failures reaches a user in this process, by whatever route.

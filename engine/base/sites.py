@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagre.devices.protocol.failures import Site
 
@@ -23,7 +23,14 @@ user_code: dict[int, CodeType] = {}
 
 shown_name: Callable[[str], str] = str  # of a file; in a notebook, cells go by their numbers
 
-replayed_site: ContextVar[Site | None] = ContextVar("eagre_site", default=None)
+
+class GradientOf(NamedTuple):
+    """Credits ops to the forward line whose gradient they compute, and only then to the line that issues them."""
+
+    forward: Site
+
+
+replayed_site: ContextVar[Site | GradientOf | None] = ContextVar("eagre_site", default=None)
 
 
 class _ThroughLibrary:
@@ -78,13 +85,22 @@ def site_of(frame: FrameType | _ThroughLibrary) -> Site:
     return Site(shown_name(code.co_filename), lineno, code.co_name, source)
 
 
+def credited_site(frame: FrameType | _ThroughLibrary) -> Site:
+    """The site of an op that this frame issues now."""
+    site = replayed_site.get()
+    if isinstance(site, GradientOf):
+        return site.forward._replace(backward=site_of(frame))
+    return site or site_of(frame)
+
+
 def current_site() -> Site:
-    return replayed_site.get() or site_of(issuing_frame(sys._getframe(1)))
+    site = replayed_site.get()
+    return site if isinstance(site, Site) else credited_site(issuing_frame(sys._getframe(1)))
 
 
 @contextmanager
-def issued_at(site: Site) -> Iterator[None]:
-    """Makes the ops inside count as issued at a line of a traced function."""
+def issued_at(site: Site | None) -> Iterator[None]:
+    """Makes the ops inside count as issued at a line of a traced function or, with `None`, at their own lines."""
     token = replayed_site.set(site)
     try:
         yield

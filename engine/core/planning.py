@@ -17,7 +17,7 @@ from eagre.devices.protocol.instructions import Role, Step
 from eagre.devices.protocol.names import DEVICE_TYPES, DeviceName, parse_name, parse_request
 from eagre.devices.protocol.specs import UNKNOWN, Spec
 from eagre.engine.base.op import Op
-from eagre.engine.base.sites import replayed_site, site_of
+from eagre.engine.base.sites import credited_site, replayed_site
 from eagre.engine.client.queues import DeviceQueue
 from eagre.engine.core import placing
 from eagre.engine.runtime.runtime import Runtime
@@ -64,7 +64,7 @@ def plan_for(
     """The plan of an eager op, kept under the key by which dispatch finds it."""
     padding = (NoOperand,) * (2 - len(operands))
     key: tuple[Any, ...] = (op, scope, id(frame.f_code), frame.f_lasti, *operands, *padding, *attrs.items())
-    if (site := replayed_site.get()) is not None:
+    if (site := replayed_site.get()) != scope.gradient_of:  # else the scope stands for it, and dispatch finds the plan
         key += (site,)
     plans, capacity = runtime.plans, _MAX_PLANS
     if op.kernels:  # its plans must not keep it, and with it its kernel on each device, alive
@@ -73,7 +73,7 @@ def plan_for(
         if len(plans) >= capacity:
             runtime.sender.fallbacks["plan cache", "it was full, and was emptied"] += 1
             plans.clear()
-        plan = make_plan(runtime, op, operands, attrs, scope, site or site_of(frame))
+        plan = make_plan(runtime, op, operands, attrs, scope, credited_site(frame))
         plan.code, plan.issuer = plan.step.encode(), frame.f_code
         plans[key] = plan
     return plan

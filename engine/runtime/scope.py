@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from eagre.devices.protocol.names import PARALLEL, DeviceName, parse_request
 from eagre.engine.base.op import Op
+from eagre.engine.base.sites import GradientOf
 from eagre.engine.runtime.context import Context, DeviceRecord
 from eagre.engine.runtime.value import Value
 
@@ -43,6 +44,7 @@ class Scope:
     device: DeviceName | None = None
     synchronous: bool = False
     interpreter: Interpreter | None = None
+    gradient_of: GradientOf | None = None  # gives each forward line's backward ops plans of their own
 
 
 @lru_cache(maxsize=4096)

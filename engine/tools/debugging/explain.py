@@ -136,7 +136,8 @@ Explanation.__module__, Explanation.__qualname__ = "eagre", "_Explanation"  # it
 
 def _headings(site: Site, previous: Site | None) -> Iterator[str]:
     """The user's line and the library's, each only where it changes."""
-    if previous is None or site[:3] != previous[:3] or (previous.library and not site.library):
+    same_line = previous is not None and (site[:3], site.backward) == (previous[:3], previous.backward)
+    if not same_line or (previous and previous.library and not site.library):
         yield text.line(site._replace(library=None))
     if site.library is not None and site != previous:
         yield f" > {text.line(site.library)}"

@@ -26,11 +26,11 @@ def duration(seconds: float) -> str:
 
 
 def location(site: Site) -> str:
-    """A file and line, and those of the library that it called."""
+    """A file and line, and those of the library that it called and of the call that took its gradient."""
     where = f"{os.path.basename(site.filename)}:{site.lineno}"
-    if site.library is None:
-        return where
-    return f"{where} > {site.library.function} ({location(site.library)})"
+    if site.library is not None:
+        where = f"{where} > {site.library.function} ({location(site.library)})"
+    return where if site.backward is None else f"{where} (gradient, taken at {location(site.backward)})"
 
 
 def source(site: Site) -> str:

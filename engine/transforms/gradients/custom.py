@@ -5,7 +5,7 @@ from typing import Any
 
 from eagre.devices.protocol.specs import Shape
 from eagre.engine.base.rules import agree
-from eagre.engine.ops import creation
+from eagre.engine.ops import creation, numerics
 from eagre.engine.transforms.gradients.registry import Cotangents, OpCall
 from eagre.engine.transforms.gradients.shapes import known_shape, or_zeros
 
@@ -13,7 +13,8 @@ from eagre.engine.transforms.gradients.shapes import known_shape, or_zeros
 def custom_rule(gradient: Callable[..., Any], call: OpCall, cotangents: Cotangents) -> Cotangents:
     import cloudpickle
 
-    given = tuple(map(or_zeros, cotangents, call.outputs))
+    pairs = zip(cotangents, call.outputs, strict=True)
+    given = tuple(numerics.astype(or_zeros(g, y), y.dtype, copy=False) for g, y in pairs)
     inputs = [x.copy() for x in call.inputs]  # handles that the function may rebind
     answer = gradient(given if len(given) > 1 else given[0], *inputs, **cloudpickle.loads(call.attrs["attributes"]))
     results = answer if isinstance(answer, list | tuple) else [answer]

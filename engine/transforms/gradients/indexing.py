@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagre.devices.kernels.indexing import OPERAND
-from eagre.devices.protocol.dtypes import int64
+from eagre.devices.protocol.dtypes import bool_, int64
 from eagre.engine.base.op import Op
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor
@@ -12,7 +12,16 @@ from eagre.engine.ops import indexing, linear_algebra, manipulation, random, set
 from eagre.engine.ops.filling import zeros, zeros_like
 from eagre.engine.ops.indexing import GETITEM, SETITEM
 from eagre.engine.ops.numerics import astype, where
-from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, Partial, constant, define, rule, unsupported
+from eagre.engine.transforms.gradients.registry import (
+    Cotangents,
+    Masked,
+    OpCall,
+    Partial,
+    constant,
+    define,
+    rule,
+    unsupported,
+)
 from eagre.engine.transforms.gradients.shapes import count, indices_below, shape_of
 
 constant(indexing.NONZERO, sets.ISIN, sets.SEARCHSORTED)
@@ -42,12 +51,16 @@ def _may_repeat(index: Sequence[Any]) -> bool:
     return any(isinstance(item, Tensor) and item.dtype.kind != "b" and item.ndim for item in index)
 
 
-def _getitem(g: Tensor, y: Tensor, x: Tensor, *index: Any, pattern: tuple[Any, ...]) -> Tensor | None:
+def _getitem(g: Tensor, y: Tensor, x: Tensor, *index: Any, pattern: tuple[Any, ...]) -> Tensor | Masked:
     if not _may_repeat(index):
-        return apply(SETITEM, zeros_like(x), g, *index, pattern=pattern)
-    if pattern == (OPERAND,):
-        return indexing.scatter_add(zeros_like(x), index[0], g)
-    return picking(GETITEM)(g, y, x, *index, pattern=pattern)
+        total = apply(SETITEM, zeros_like(x, dtype=g.dtype), g, *index, pattern=pattern)
+    elif pattern == (OPERAND,):
+        total = indexing.scatter_add(zeros_like(x, dtype=g.dtype), index[0], g)
+    else:
+        total = returned(g, apply(GETITEM, positions(x), *index, pattern=pattern), x)
+    if not any(isinstance(item, Tensor) and item.ndim for item in index):  # a mask would slow every stencil
+        return total
+    return Masked(total, lambda: apply(SETITEM, zeros_like(x, dtype=bool_), True, *index, pattern=pattern))
 
 
 def _assigned(g: Tensor, y: Tensor, x: Tensor, value: Tensor, *index: Any, pattern: tuple[Any, ...]) -> Tensor:
@@ -63,12 +76,11 @@ def _take(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int | None)
     if axis is None:
         return returned(g, indices, x)
     axis %= x.ndim
+    empty = zeros_like(manipulation.moveaxis(x, axis, 0) if axis else x, dtype=g.dtype)
     if axis == 0:
-        return indexing.scatter_add(zeros_like(x), indices, g)
+        return indexing.scatter_add(empty, indices, g)
     rows = manipulation.moveaxis(g, tuple(range(axis, axis + indices.ndim)), tuple(range(indices.ndim)))
-    return manipulation.moveaxis(
-        indexing.scatter_add(zeros_like(manipulation.moveaxis(x, axis, 0)), indices, rows), 0, axis
-    )
+    return manipulation.moveaxis(indexing.scatter_add(empty, indices, rows), 0, axis)
 
 
 define(GETITEM, _getitem)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from eagre.devices.kernels.contraction import spelled_out
+from eagre.devices.protocol.dtypes import float16
 from eagre.engine.base.rules import axes_in
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import linear_algebra as ops
@@ -13,10 +14,10 @@ from eagre.engine.ops.einsum import EINSUM, einsum
 from eagre.engine.ops.elementwise import sign
 from eagre.engine.ops.filling import zeros_like
 from eagre.engine.ops.manipulation import expand_dims, moveaxis
-from eagre.engine.ops.numerics import where
+from eagre.engine.ops.numerics import astype, where
 from eagre.engine.transforms.gradients.elementwise import nonzero_or_one
 from eagre.engine.transforms.gradients.reductions import extremum
-from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, define, rule
+from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, define, in_float32, rule
 from eagre.engine.transforms.gradients.shapes import conj, indices_below, known_shape, length, summed_to, unreduced
 
 
@@ -24,6 +25,8 @@ from eagre.engine.transforms.gradients.shapes import conj, indices_below, known_
 def _matmul(call: OpCall, cotangents: list[Tensor]) -> Cotangents:
     (g,), (a, b) = cotangents, call.inputs
     flip_a, flip_b, column = call.attrs["transpose_a"], call.attrs["transpose_b"], b.ndim == 1
+    if call.outputs[0]._value.kind.queue.is_gpu and a.dtype == b.dtype == float16:
+        g = astype(g, float16)  # to keep the GPU's fast product, which adds up in `float32` too
     if column:
         b, g = b[:, None], g[..., None]
     if a.ndim == 1:
@@ -102,12 +105,15 @@ def _vector_norm(g: Tensor, y: Tensor, x: Tensor, *, ord: float, axis: Any, keep
     if ord == 0:
         return None
     if math.isinf(ord):
-        return extremum(g, y, abs(x), axis=axis, keepdims=keepdims) * conj(sign(x))
+        return extremum(g, y, abs(x), axis=axis, keepdims=keepdims).cotangent * conj(sign(x))
     g = unreduced(g, axis, keepdims)
     if ord == 1:
         return g * conj(sign(x))
-    scaled = conj(x) / nonzero_or_one(unreduced(y, axis, keepdims))
-    return g * (scaled if ord == 2 else scaled * nonzero_or_one(abs(scaled)) ** (ord - 2))
+    y = unreduced(y, axis, keepdims)
+    if ord == 2:
+        return g * (conj(x) / nonzero_or_one(y))
+    return g * where(y == 0, 0, conj(sign(x)) * nonzero_or_one(abs(x) / y) ** (ord - 1))
 
 
+in_float32(ops.VECTOR_NORM)
 define(ops.VECTOR_NORM, _vector_norm)

@@ -10,7 +10,7 @@ from eagre.engine.ops import creation, filling, joining, reductions, state
 from eagre.engine.ops import manipulation as ops
 from eagre.engine.ops.indexing import scatter_add
 from eagre.engine.transforms.gradients.indexing import picking, positions
-from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, constant, define, rule
+from eagre.engine.transforms.gradients.registry import Cotangents, Masked, OpCall, constant, define, rule
 from eagre.engine.transforms.gradients.shapes import (
     along,
     count,
@@ -41,7 +41,7 @@ def _tile(g: Tensor, y: Tensor, x: Tensor, *, repetitions: tuple[int, ...]) -> T
     return reductions.sum(tiles, axis=tuple(range(0, tiles.ndim, 2)))
 
 
-def _pad(g: Tensor, y: Tensor, x: Tensor, values: Any, *, widths: Any, mode: str) -> Tensor | None:
+def _pad(g: Tensor, y: Tensor, x: Tensor, values: Any, *, widths: Any, mode: str) -> Tensor | Masked | None:
     if mode != "constant":
         return picking(ops.PAD)(g, y, x, 0, widths=widths, mode=mode)
     return g[tuple(slice(before, -after or None) for before, after in (widths * x.ndim)[: x.ndim])]

@@ -35,7 +35,7 @@ def _unpack(call: OpCall, cotangents: Any) -> Cotangents:
     (x,), (g,), own = call.inputs, cotangents, call.attrs["rank"]
     if type(_group(g)) is Group:  # the component was replicated again
         g = ops.component(_group(g), collectives.all_reduce(g), 0)
-    group, zeros = _group(x), zeros_like(x, device=x.device)
+    group, zeros = _group(x), zeros_like(x, dtype=g.dtype, device=x.device)
     parts = [g if rank == own else ops.component(group, zeros, rank) for rank in range(len(group.members))]
     return [ops.pack(group, parts)]
 
@@ -48,7 +48,8 @@ def _all_reduce(call: OpCall, cotangents: Cotangents) -> Cotangents:
     totals = dict(zip(wanted, ops.all_reduce(group, list(wanted.values()), linear) if wanted else (), strict=True))
     for at, g in totals.items():
         if reduction != linear:
-            totals[at] = g * (_product_of_others if reduction == "prod" else _share)(call.inputs[at], call.outputs[at])
+            x = astype(call.inputs[at], g.dtype, copy=False)
+            totals[at] = g * (_product_of_others if reduction == "prod" else _share)(x, call.outputs[at])
     return [totals.get(at) for at in range(len(cotangents))]
 
 

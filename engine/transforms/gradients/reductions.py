@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from eagre.devices.kernels.floats import wide_dtype
 from eagre.engine.base.rules import axes_in
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import reductions as ops
+from eagre.engine.ops.elementwise import isfinite, isnan
 from eagre.engine.ops.indexing import take_along_axis
 from eagre.engine.ops.manipulation import broadcast_to, flip, moveaxis, reshape
-from eagre.engine.ops.numerics import astype, where
-from eagre.engine.transforms.gradients.registry import constant, define
+from eagre.engine.ops.numerics import where
+from eagre.engine.transforms.gradients.registry import Masked, constant, define, in_float32
 from eagre.engine.transforms.gradients.shapes import along, conj, length, padded, shape_of, unreduced
 
 constant(ops.ALL, ops.ANY, ops.ARGMAX, ops.ARGMIN, ops.ARGSORT, ops.COUNT_NONZERO)
@@ -22,7 +22,7 @@ def _terms(x: Tensor, axis: Any) -> Any:
 
 
 def _reciprocal(number: Any) -> Any:
-    """A factor, since a large count as a divisor would overflow half precision."""
+    """NaN for a count that is not positive, as the op's result is."""
     return 1 / number if isinstance(number, Tensor) or number > 0 else math.nan
 
 
@@ -41,7 +41,6 @@ def _var(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool, correcti
 
 def _std(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool, correction: float) -> Tensor:
     """For constant data it is 0, the usual subgradient."""
-    g, y, x = (astype(t, wide_dtype(t.dtype), copy=False) for t in (g, y, x))
     # The mean of equal items may be rounded, and then `y` is tiny rather than 0.
     flat = (y == 0) | ops.all(x == _first(x, axis), axis=axis, keepdims=keepdims)
     scale = where(flat, 0, g / (2 * where(flat, 1, y)))
@@ -53,10 +52,13 @@ def _first(x: Tensor, axis: Any) -> Tensor:
     return x[tuple(slice(1 if at in axes else None) for at in range(x.ndim))]
 
 
-def extremum(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
+def extremum(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool) -> Masked:
     """Ties share the cotangent equally."""
-    chosen = x == unreduced(y, axis, keepdims)
-    return unreduced(g, axis, keepdims) / ops.sum(chosen, axis=axis, dtype=g.dtype, keepdims=True) * chosen
+    y = unreduced(y, axis, keepdims)
+    chosen = x == y
+    share = unreduced(g, axis, keepdims) / ops.sum(chosen, axis=axis, dtype=g.dtype, keepdims=True)
+    used = chosen | isnan(y)  # then none is chosen, and all get NaN
+    return Masked(where(used, share * chosen, 0), lambda: used)
 
 
 def _products_before(x: Tensor) -> Tensor:
@@ -70,7 +72,9 @@ def _prod(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, keepdims: bool, **attrs
     moved = moveaxis(x, axes, last)
     rows = reshape(moved, [*(length(moved, at) for at in range(x.ndim - len(axes))), _terms(x, axis)])
     others = _products_before(rows) * _products_before(rows[..., ::-1])[..., ::-1]
-    return unreduced(g, axis, keepdims) * moveaxis(reshape(others, shape_of(moved)), last, axes)
+    others = moveaxis(reshape(others, shape_of(moved)), last, axes)
+    zero_times_overflow = isnan(others) & isfinite(unreduced(y, axis, keepdims))
+    return unreduced(g, axis, keepdims) * where(zero_times_overflow, 0, others)
 
 
 def _cumulative_sum(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, include_initial: bool, **attrs: Any) -> Tensor:
@@ -91,13 +95,15 @@ def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, *, axis: Any, include_init
     factors, reach = ahead(rows, 1), 1
     while reach < rows._length(-1):
         total, factors, reach = total + factors * ahead(total, reach), factors * ahead(factors, reach), 2 * reach
-    return moveaxis(_products_before(rows) * total, -1, axis)
+    before = _products_before(rows)
+    return moveaxis(before * where((before != 0) | isfinite(total), total, 0), -1, axis)  # a zero beats an overflow
 
 
 def _sort(g: Tensor, y: Tensor, x: Tensor, *, axis: int, **order: bool) -> Tensor:
     return take_along_axis(g, ops.argsort(ops.argsort(x, axis=axis, **order), axis=axis), axis=axis)
 
 
+in_float32(ops.VAR, ops.STD, ops.PROD, ops.CUMULATIVE_PROD)
 define(ops.SUM, _sum)
 define(ops.MEAN, _mean)
 define(ops.VAR, _var)

@@ -3,7 +3,8 @@
 A rule is `rule(call, cotangents) -> cotangents of the inputs`. It gets one cotangent for each output, of that
 output's spec, or `None` if the output was not used; at least one is a tensor. It returns one for each of
 `call.inputs`, or `None` for zero, and should not compute those that `call.needed` rules out. The walk sums a result
-over the axes along which its input was broadcast, and gives it that input's dtype and device.
+over the axes along which its input was broadcast, and gives it that input's dtype and device. The exception is half
+precision, whose cotangents stay in `float32` until the walk ends.
 
 Rules are written in ops, so they can be traced and differentiated in turn, and they read no data. The cotangent `g`
 of a complex `z` means that the loss changes by `real(g * dz)`, so the rule of a holomorphic op conjugates nothing.
@@ -27,13 +28,22 @@ class OpCall(NamedTuple):
     needed: list[bool]  # for each input, whether anything wants its cotangent
 
 
+class Masked(NamedTuple):
+    """A rule's result for an input of which the op used only some elements; see `masks`."""
+
+    cotangent: Tensor  # zero at the other elements
+    used: Callable[[], Tensor]  # gives booleans that broadcast to it, and is called only if they matter
+
+
 Cotangents: TypeAlias = Sequence[Tensor | None]
-Rule: TypeAlias = Callable[[OpCall, Any], Cotangents]
-Partial: TypeAlias = Callable[..., Tensor | None]
+Results: TypeAlias = Sequence[Tensor | Masked | None]
+Rule: TypeAlias = Callable[[OpCall, Any], Results]
+Partial: TypeAlias = Callable[..., Tensor | Masked | None]
 
 rules: WeakKeyDictionary[Op, Rule] = WeakKeyDictionary()  # weak, so that a custom op can be dropped
 constant_ops: WeakSet[Op] = WeakSet()
 refusals: WeakKeyDictionary[Op, str] = WeakKeyDictionary()
+widened_ops: set[Op] = set()
 
 
 def rule(*ops: Op) -> Callable[[Rule], Rule]:
@@ -49,8 +59,8 @@ def rule(*ops: Op) -> Callable[[Rule], Rule]:
 def define(op: Op, *partials: Partial | None) -> None:
     """Gives an op of one output a rule from a function `(g, output, *inputs, **attributes)` for each leading input."""
 
-    def each_needed(call: OpCall, cotangents: Cotangents) -> Cotangents:
-        results: list[Tensor | None] = [None] * len(call.inputs)
+    def each_needed(call: OpCall, cotangents: Cotangents) -> Results:
+        results: list[Tensor | Masked | None] = [None] * len(call.inputs)
         for position, (partial, needed) in enumerate(zip(partials, call.needed, strict=False)):
             if partial and needed:
                 results[position] = partial(*cotangents, *call.outputs, *call.inputs, **call.attrs)
@@ -62,6 +72,14 @@ def define(op: Op, *partials: Partial | None) -> None:
 def constant(*ops: Op) -> None:
     """Declares that these ops' outputs do not vary smoothly with their inputs, so that gradients stop there."""
     constant_ops.update(ops)
+
+
+def in_float32(*ops: Op) -> None:
+    """Declares that the rules of these ops, of one output each, do arithmetic that half precision would spoil.
+
+    They get such inputs in `float32`, and the output computed again from those.
+    """
+    widened_ops.update(ops)
 
 
 def unsupported(op: Op, advice: str) -> None:

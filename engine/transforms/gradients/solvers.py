@@ -10,7 +10,15 @@ from eagre.engine.ops import solvers as ops
 from eagre.engine.ops.filling import tril, triu
 from eagre.engine.ops.linear_algebra import matmul
 from eagre.engine.ops.numerics import imag, where
-from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, constant, define, rule, unsupported
+from eagre.engine.transforms.gradients.registry import (
+    Cotangents,
+    OpCall,
+    constant,
+    define,
+    in_float32,
+    rule,
+    unsupported,
+)
 from eagre.engine.transforms.gradients.shapes import conj, indices_below, is_complex, known_shape, length, or_zeros
 from eagre.engine.transforms.gradients.tape import vjp
 
@@ -113,7 +121,7 @@ def _eigh(call: OpCall, cotangents: Cotangents) -> Cotangents:
 
 def _svdvals(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
     u, _, vh = ops.svd(x, full_matrices=False)
-    return conj((u * g[..., None, :]) @ vh)
+    return conj((u * where(y == 0, 0, g)[..., None, :]) @ vh)  # like `abs` at zero
 
 
 @rule(ops.SVD)
@@ -148,6 +156,7 @@ def _qr(call: OpCall, cotangents: Cotangents) -> Cotangents:
     return [ops.solve_triangular(r, _adjoint(of_q + q @ (half + _adjoint(half)))).mT]
 
 
+in_float32(ops.MATRIX_POWER)
 define(ops.INV, lambda g, y, x: -matmul(matmul(y, g, transpose_a=True), y, transpose_b=True))
 define(ops.DET, lambda g, y, x: (g * y)[..., None, None] * ops.inv(x).mT)
 define(ops.CHOLESKY, _cholesky)

@@ -1,23 +1,33 @@
 """The tape, which records the ops that depend on some tensors, and the walk back along it."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from eagre.devices.kernels.floats import wide_dtype
 from eagre.devices.protocol.dtypes import INEXACT, dtype_name
+from eagre.devices.protocol.errors import OpError
+from eagre.devices.protocol.instructions import STEP, Step
 from eagre.devices.protocol.names import DeviceName
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base import ufuncs
 from eagre.engine.base.op import Op
+from eagre.engine.base.sites import GradientOf, replayed_site
 from eagre.engine.client.queues import Group
 from eagre.engine.core import dispatch
 from eagre.engine.core.planning import Beside, Late
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import manipulation, numerics, state
 from eagre.engine.runtime.context import current_context
-from eagre.engine.runtime.scope import Interpreter, current_scope, entered, scope_of
+from eagre.engine.runtime.scope import Interpreter, Scope, current_scope, entered, scope_of
 from eagre.engine.runtime.value import Value
-from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, constant_ops, rule_of
+from eagre.engine.transforms.functions.tracing import Traced
+from eagre.engine.transforms.gradients.masks import Masks
+from eagre.engine.transforms.gradients.registry import Cotangents, OpCall, constant_ops, rule_of, widened_ops
 from eagre.engine.transforms.gradients.shapes import is_complex, known_shape, summed_to
+
+_MAX_SCOPES = 16_384
+_MAX_CACHED_STEP = 4096  # bytes; a custom op's attributes may be far larger
 
 
 class Entry(NamedTuple):
@@ -57,7 +67,8 @@ class Tape:
     def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         scope = current_scope.get()
         values = [x._value if isinstance(x, Tensor) else x for x in operands]
-        token = current_scope.set(scope_of(scope.device, scope.synchronous, self.parent))  # `with` would cost an op
+        outer = _scope(scope.device, scope.synchronous, self.parent, scope.gradient_of)
+        token = current_scope.set(outer)  # `with` would cost an op
         try:
             result = dispatch.apply(op, *operands, **attrs)
         finally:
@@ -80,27 +91,37 @@ class Tape:
     def walk(self, outputs: Sequence[Value], seeds: Cotangents, sources: Sequence[Value]) -> list[Tensor | None]:
         """The cotangents of watched values, given those of some outputs. Each op is let go once it is passed."""
         totals: dict[Value, Value] = {}
+        masks = Masks(self._entries)
         for output, seed in zip(outputs, seeds, strict=True):
             if seed is not None and self._varies(output):
+                masks.open.pop(output, None)
                 _accumulate(totals, output, seed)
         while self._entries:
-            self._step_back(self._entries.pop(), totals)
+            self._step_back(self._entries.pop(), totals, masks)
         self._varying.clear()
-        return [_handle(totals.get(source)) for source in sources]
+        return [_cast(totals[x], Tensor._around(x).dtype) if x in totals else None for x in sources]
 
-    def _step_back(self, entry: Entry, totals: dict[Value, Value]) -> None:
+    def _step_back(self, entry: Entry, totals: dict[Value, Value], masks: Masks) -> None:
+        first = entry.outputs[0]
+        used = masks.open.pop(first, None)
         if not totals.keys().isdisjoint(entry.outputs):
             cotangents = [_handle(totals.pop(output, None)) for output in entry.outputs]
-            scope = current_scope.get()
-            scope_token = current_scope.set(scope_of(entry.device, scope.synchronous, scope.interpreter))
-            context_token = current_context.set(entry.outputs[0].context)
+            scope, site = current_scope.get(), _forward_site(first)
+            scope_token = current_scope.set(_scope(entry.device, scope.synchronous, scope.interpreter, site))
+            context_token, site_token = current_context.set(first.context), replayed_site.set(site)
             try:
                 call = self._call(entry)
                 results = rule_of(entry.op)(call, cotangents)
-                for operand, needed, g in zip(entry.operands, call.needed, results, strict=False):
-                    if needed and g is not None:
+                for operand, needed, result in zip(entry.operands, call.needed, results, strict=False):
+                    if needed and result is not None:
+                        g = masks.pass_back(entry.op, result, used, first, operand)
                         _accumulate(totals, operand, g, entry.operands)
+            except Exception as error:
+                if not isinstance(error, OpError):  # which names its line already
+                    error.add_note(f"  in the gradient of {entry.op.name}, issued at\n{site.forward}")
+                raise
             finally:
+                replayed_site.reset(site_token)
                 current_context.reset(context_token)
                 current_scope.reset(scope_token)
         self._varying.difference_update([y for y in entry.outputs if y not in totals])
@@ -117,7 +138,45 @@ class Tape:
         needed = [
             isinstance(x, Tensor) and x._value in self._varying and dtype_name(x.dtype) in INEXACT for x in inputs
         ]
-        return OpCall(entry.op, inputs, list(map(_handle, entry.outputs)), attrs, needed)
+        outputs = list(map(_handle, entry.outputs))
+        if entry.op in widened_ops and any(map(_is_half, inputs)):
+            inputs = [_cast(x._value, wide_dtype(x.dtype)) if _is_half(x) else x for x in inputs]
+            outputs = [dispatch.apply(entry.op, *inputs, **attrs)]
+        return OpCall(entry.op, inputs, outputs, attrs, needed)
+
+
+def _forward_site(output: Value) -> GradientOf:
+    """It is read from the op's record, so that the forward pass pays nothing for it."""
+    if isinstance(output, Traced):
+        return GradientOf(output.site)
+    code = output.record[STEP]
+    return _site_in(code) if len(code) <= _MAX_CACHED_STEP else _site_in.__wrapped__(code)
+
+
+@lru_cache(maxsize=_MAX_SCOPES)
+def _site_in(code: bytes) -> GradientOf:
+    return GradientOf(Step.decode(code).site._replace(backward=None))
+
+
+_backward_scope = lru_cache(maxsize=_MAX_SCOPES)(Scope)  # plans are found by their scope's identity
+
+
+def _scope(
+    device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None, site: GradientOf | None
+) -> Scope:
+    if site is None:
+        return scope_of(device, synchronous, interpreter)
+    return (_backward_scope if interpreter is None else Scope)(device, synchronous, interpreter, site)
+
+
+def _is_half(x: Any) -> bool:
+    return isinstance(x, Tensor) and wide_dtype(x.dtype) != x.dtype
+
+
+def _cast(value: Value, dtype: Any) -> Tensor:
+    """The value in a dtype, on its own device."""
+    x = Tensor._around(value)
+    return x if x.dtype == dtype else dispatch.apply(numerics.ASTYPE, x, dtype=dtype, device=Beside(value.kind))
 
 
 def _handle(operand: Any) -> Any:
@@ -127,15 +186,16 @@ def _handle(operand: Any) -> Any:
 def _accumulate(totals: dict[Value, Value], target: Value, g: Tensor, operands: Sequence[Any] = ()) -> None:
     """Adds a cotangent to the target's total, in the target's shape and dtype and on its device.
 
-    `operands` are those of the op that it comes back through.
+    Half precision adds up in `float32`. `operands` are those of the op that it comes back through.
     """
     spec, given = target.kind.spec, g._spec
-    if not (given == spec and spec.complete and given.dtype is not None):
+    if not (given == spec and spec.complete and given.dtype is not None and given.dtype.itemsize > 2):
         x = Tensor._around(target)
         g = summed_to(g, x, sum(isinstance(y, Value) and y.kind.spec.shape != () for y in operands) > 1)
-        g = numerics.astype(numerics.real(g) if is_complex(g) and not is_complex(x) else g, x.dtype, copy=False)
+        g = numerics.real(g) if is_complex(g) and not is_complex(x) else g
+        g = numerics.astype(g, wide_dtype(x.dtype), copy=False)
         if known_shape(g) != known_shape(x):  # a size that is known of one alone
-            g = state.conformed(g, Spec(x.dtype, known_shape(x)), x, ())
+            g = state.conformed(g, Spec(g.dtype, known_shape(x)), _cast(target, g.dtype), ())
     here, there = g._value.kind, target.kind
     # That of a replicated tensor stays parallel: each component has its own, and they are never summed unasked.
     if here.queue is not there.queue and (here.deliberate or there.deliberate) and type(here.queue) is not Group:
