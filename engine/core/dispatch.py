@@ -128,6 +128,10 @@ def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str
             keeps_scalars = op.scalars != "convert"
 
     if scope.interpreter is not None or op.drive is not None:
+        if scope.interpreter is not None and (trace := scope.interpreter.trace) is not None:
+            for operand in operands:
+                if isinstance(operand, Tensor):
+                    trace.note_use(operand)
         tensors = tuple([Tensor._around(value) if isinstance(value, Value) else value for value in inputs])
         token = current_context.set(owner)
         try:

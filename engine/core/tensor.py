@@ -56,7 +56,7 @@ class Tensor(TensorBase):
     _is_view = False  # whether NumPy would have made it a view; see `lost_updates`
 
     def __init__(self, data: TensorLike) -> None:
-        self._value = hooks.creation.asarray(data)._value
+        self._value = hooks.creation.asarray(data)._used_value()
 
     @staticmethod
     def _around(value: Value) -> Tensor:
@@ -364,7 +364,7 @@ class Tensor(TensorBase):
         return _read_when_ready(Tensor._around(self._value)).__await__()
 
     def __copy__(self) -> Tensor:
-        return Tensor._around(self._value)
+        return Tensor._around(self._used_value())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.__copy__()

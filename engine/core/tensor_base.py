@@ -14,6 +14,7 @@ from eagre.engine.base.shapes import TensorShape
 from eagre.engine.core import hooks, pitfalls, reading
 from eagre.engine.core.provenance import Provenance
 from eagre.engine.runtime.requests import is_ready
+from eagre.engine.runtime.scope import current_trace
 from eagre.engine.runtime.value import Value
 
 _DLPACK_HOST = (1, 0)  # wherever a value lives, a read brings it to this process's main memory
@@ -37,6 +38,12 @@ class TensorBase:
     def _spec(self) -> Spec:
         """What is known without waiting."""
         return self._value.kind.spec
+
+    def _used_value(self) -> Value:
+        """The value, for a copy or a read. A trace takes note of this handle, as it does of an op's operands."""
+        if (trace := current_trace()) is not None:
+            trace.note_use(self)
+        return self._value
 
     # What it is.
 

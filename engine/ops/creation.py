@@ -72,7 +72,7 @@ def _first_tensor(items: Sequence[Any]) -> Any:
 
 
 def _converted(x: Tensor, dtype: DType | None, device: Device, copy: bool | None) -> Tensor:
-    value = x._value  # first, as it makes an updated view a plain tensor again
+    value = x._used_value()  # first, as it makes an updated view a plain tensor again
     result = x if type(x) is Tensor and not copy else Tensor._around(value)
     if dtype is not None:
         result = numerics.astype(result, dtype, copy=False)

@@ -51,6 +51,8 @@ class Generator:
         self._seed = int.from_bytes(os.urandom(8)) if seed is None else operator.index(seed) % 2**64
         self._counter = itertools.count()
         self._seeded_in = None if seed is None else current_trace()  # whose every call then starts it anew
+        if self._seeded_in is not None:
+            self._seeded_in.note_generator(self)
 
     def _next_key(self) -> tuple[int, int]:
         return self._seed, next(self._counter)

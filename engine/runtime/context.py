@@ -28,6 +28,7 @@ from eagre.engine.runtime.status import Status, status
 T = TypeVar("T")
 
 placement_logger = logging.getLogger("eagre.placement")
+current_trace: Any = None  # `scope.py` imports this module, and then puts its function here
 
 
 class DeviceRecord(NamedTuple):
@@ -51,6 +52,8 @@ class _Setting(Generic[T]):
         return self if context is None else getattr(context._options, self._name)
 
     def __set__(self, context: "Context", value: T) -> None:
+        if (trace := current_trace()) is not None:
+            trace.note_setting(self._name)
         changes: dict[str, Any] = {self._name: value}
         context._options = replace(context._options, **changes)
         context._reconfigure()
@@ -189,7 +192,10 @@ class Context:
 
     def set_global_seed(self, seed: SupportsIndex) -> None:
         """Makes the draws of `eg.random` that follow repeatable."""
-        self._random = (operator.index(seed) % 2**64, itertools.count())
+        seed = operator.index(seed) % 2**64
+        if (trace := current_trace()) is not None:
+            trace.note_seed(self, seed)
+        self._random = (seed, itertools.count())
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else "not started" if self._started is None else "running"

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from eagre.devices.protocol.names import PARALLEL, DeviceName, parse_request
 from eagre.engine.base.op import Op
 from eagre.engine.base.sites import GradientOf
+from eagre.engine.runtime import context
 from eagre.engine.runtime.context import Context, DeviceRecord
 from eagre.engine.runtime.value import Value
 
@@ -21,6 +22,8 @@ class Tracer(Protocol):
 
     def read(self, variable: Any) -> Value: ...
     def assign(self, variable: Any, new: Any) -> None: ...
+    def note_use(self, handle: Any) -> None: ...
+    def note_generator(self, generator: Any) -> None: ...
     def note_update(self, handle: Any) -> None: ...
     def draw(self, next_key: Callable[[], Sequence[Any]]) -> list[Any]: ...
 
@@ -107,3 +110,6 @@ def executing_eagerly() -> bool:
 def current_trace() -> Tracer | None:
     interpreter = current_scope.get().interpreter
     return None if interpreter is None else interpreter.trace
+
+
+context.current_trace = current_trace

@@ -9,7 +9,7 @@ from eagre.devices.protocol.dtypes import as_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation
-from eagre.engine.runtime.context import context
+from eagre.engine.runtime.context import Context, context
 from eagre.engine.runtime.scope import current_trace
 from eagre.engine.transforms.functions import executable, listing, passes
 from eagre.engine.transforms.functions.graph import Dataflow
@@ -29,7 +29,16 @@ class Placeholder(Tensor):
 
 
 class _GraphTrace(Trace):
-    """The one kind of trace that takes placeholders."""
+    """The one kind of trace that takes placeholders. Its block runs once, so what is set there is set once."""
+
+    def note_seed(self, context: Context, seed: int) -> None:
+        pass
+
+    def note_setting(self, name: str) -> None:
+        pass
+
+    def note_update(self, handle: Tensor) -> None:
+        self.captures.discard(handle)  # from now on it is a tensor of this graph
 
 
 class Graph:

@@ -152,7 +152,7 @@ def run(context: Context, flow: Dataflow, inputs: Sequence[Any], *, wait: bool =
     """The graph's outputs. With `wait`, a failed effect raises here, before anything later is issued."""
     with context.as_default():
         if current_scope.get().interpreter is not None:
-            return [Tensor._around(output._value) for output in replay(flow, inputs)]
+            return [Tensor._around(output._used_value()) for output in replay(flow, inputs)]
         executable = executable_for(context, flow, inputs)
         listing.note_call(executable.placement)
         return executable(inputs, wait=wait)

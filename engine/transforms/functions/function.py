@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.sites import issued_at
 from eagre.engine.core import pitfalls
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops import creation
@@ -39,7 +40,7 @@ class ConcreteFunction:
         supply = iter(parameters)
         traced: Any = call.structure.unflatten(next(supply) if is_input(x) else x for x in call.leaves)
         given = _leaves_by_path(traced)
-        with trace.recording():
+        with issued_at(None), trace.recording():  # a gradient rule may be the first to call it
             results, self._results = optree.tree_flatten(function(*traced[0], **traced[1]))
             self._variables = [variable for variable, _ in trace.assigned.values()]
             # `x += 1` on an argument reaches the caller's handle, as it does eagerly.
@@ -110,7 +111,7 @@ class _Argument(NamedTuple):
 def _as_result(leaf: Any) -> Any:
     """A tensor gets a new handle, so that the old one outlives the trace only if it came from outside."""
     if isinstance(leaf, Tensor):
-        return Tensor._around(leaf._value)
+        return Tensor._around(leaf._used_value())
     return creation.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
@@ -179,7 +180,9 @@ class Function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Arguments(args, kwargs)
-        return self._concrete(call)._run(call)
+        concrete = self._concrete(call)
+        concrete._trace.captures.warn_if_dropped()  # unlike a concrete function, this stands for the Python code
+        return concrete._run(call)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> ConcreteFunction:
         """The trace for these arguments, of which any tensor may be a `TensorSpec`."""
@@ -211,6 +214,8 @@ class Function:
             if concrete is None:
                 self._warn_if_retracing(call)
                 concrete = ConcreteFunction(self._function, self._name, call, self._jit_compile)
+                concrete._trace.captures.forget_dropped()
+                concrete._trace.warn_of_kept_generators()
                 self.trace_count += 1
             if not concrete._trace.captures_traced:
                 self._traces[key] = concrete

@@ -3,7 +3,7 @@
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,12 +13,14 @@ from eagre.devices.protocol.names import LOCAL_CPU, DeviceName
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
 from eagre.engine.base.sites import current_site
+from eagre.engine.core import pitfalls
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.runtime.context import Context
 from eagre.engine.runtime.scope import Scope, current_scope, current_trace, entered
 from eagre.engine.runtime.value import Kind, Value
+from eagre.engine.transforms.functions.captures import Captures
 from eagre.engine.transforms.functions.graph import BesideOperand, Dataflow, Node, Ref, nested_scope
 from eagre.engine.transforms.functions.plans import Plans
 from eagre.engine.transforms.variable import Variable
@@ -57,7 +59,10 @@ class Traced(Value):
 
 
 class Slot(NamedTuple):
-    """Inputs that the traced code reached for itself: a captured tensor, a variable, or a random draw's key."""
+    """Inputs that the traced code reached for itself: a captured tensor, a variable, or a random draw's key.
+
+    One without values repeats a `set_global_seed`, in its place among the draws.
+    """
 
     values: tuple[Traced, ...]
     supply: Callable[[], Sequence[Any]]  # gives their operands for one call
@@ -74,9 +79,12 @@ class Trace:
         self.parameters: list[Traced] = []
         self.slots: dict[object, Slot] = {}
         self.captures_traced = False  # so it is valid only inside the trace around it
+        self.captures = Captures(name)
         self.nodes: list[Node] = []
         self.assigned: dict[int, tuple[Variable, Value]] = {}
         self._rebound: list[tuple[weakref.ref[Tensor], Value]] = []  # handles on outside values, updated in place
+        self._generators: list[weakref.ref[Any]] = []  # that the traced code made with a seed
+        self._streams: dict[Context, Any] = {}  # the global random streams that it replaced
         self._outer = current_scope.get()
         self._depth: int = around._depth + 1 if isinstance(around := current_trace(), Trace) else 1
         if self._depth > MAX_DEPTH:
@@ -102,7 +110,7 @@ class Trace:
         try:
             with self.context.as_default(), entered(None, False, self):
                 yield
-            if not resume and self._updates_captured():
+            if not resume and _any_survives(handle for handle, _ in self._rebound):
                 raise TypeError(
                     f"{self.name} updates in place a tensor that it captured, which no later call could repeat. "
                     "Pass the tensor in and return it, or make it an eg.Variable"
@@ -111,7 +119,9 @@ class Trace:
             for reference, value in reversed([] if resume else self._rebound):
                 if (handle := reference()) is not None:
                     handle._value = value
-            self._rebound = []
+            for context, stream in self._streams.items():
+                context._random = stream
+            self._rebound, self._streams = [], {}
             self.active, self._outer = False, Scope(self._outer.device)
 
     def dataflow(self, outputs: Sequence[Tensor], *, assigns: bool = False, jit_compile: bool = False) -> Dataflow:
@@ -126,6 +136,10 @@ class Trace:
 
     def supplied(self) -> list[Any]:
         """The operands that follow the parameters, for one call."""
+        self.captures.warn_if_updated()
+        if isinstance(outer := current_trace(), Trace):
+            for handle, site in self.captures.alive():
+                outer.note_use(handle, site)
         return [operand for slot in self.slots.values() for operand in slot.supply()]
 
     def parameter(self, like: Kind | Spec) -> Tensor:
@@ -148,20 +162,43 @@ class Trace:
         self.ref(new._value)
         self.assigned[id(variable)] = variable, new._value
 
+    def note_use(self, handle: Tensor, site: Site | None = None) -> None:
+        """Told of each handle whose value the traced code takes."""
+        if not isinstance(handle._value, Traced):
+            self.captures.add(handle, site)
+
     def note_update(self, handle: Tensor) -> None:
         """Told before a handle is rebound, so that one from outside can be given its own value back."""
         if not (isinstance(handle._value, Traced) and handle._value.trace is self):
             self._rebound.append((weakref.ref(handle), handle._value))
 
-    def _updates_captured(self) -> bool:
-        """Whether such a handle outlives the traced code. A local copy of a captured tensor does not."""
+    def note_seed(self, context: Context, seed: int) -> None:
+        """Told before the global seed is set, so that each call sets it, and tracing alone does not."""
+        if self._nested:
+            pitfalls.warn(f"set_global_seed in {self.name} acts only while it is traced; call it before")
+            return
+        self._streams.setdefault(context, context._random)
 
-        def survivors() -> bool:
-            return any(handle() is not None for handle, _ in self._rebound)
+        def reseed() -> list[Any]:
+            context.set_global_seed(seed)
+            return []
 
-        if survivors():
-            gc.collect()  # a cycle may be all that holds it
-        return survivors()
+        self.slots[object()] = Slot((), reseed)
+
+    def note_setting(self, name: str) -> None:
+        """Told before a setting of a context is assigned."""
+        pitfalls.warn(f"{self.name} sets {name} only while it is traced, not in each call; set it outside")
+
+    def note_generator(self, generator: Any) -> None:
+        """Told of a generator that is made with a seed, which each call then starts anew."""
+        self._generators.append(weakref.ref(generator))
+
+    def warn_of_kept_generators(self) -> None:
+        if _any_survives(self._generators):
+            pitfalls.warn(
+                f"{self.name} seeds a Generator and keeps it, but each call repeats the draws of the first. "
+                "To continue its stream, make it outside, or in `with eg.init_scope():`"
+            )
 
     def draw(self, next_key: Callable[[], Sequence[Any]]) -> list[Tensor]:
         """A seed and a counter, which `next_key` gives afresh for each call."""
@@ -214,6 +251,14 @@ class Trace:
     def _check_context(self, owner: Context) -> None:
         if owner is not self.context:
             raise ValueError(f"{self.name} uses a tensor or variable of another context than that of its call")
+
+
+def _any_survives(references: Iterable[weakref.ref[Any]]) -> bool:
+    """Whether one of these objects outlives the traced code. A local copy of a captured tensor does not."""
+    alive = [reference for reference in references if reference() is not None]
+    if alive:
+        gc.collect()  # a cycle may be all that holds it
+    return any(reference() is not None for reference in alive)
 
 
 def host_kind(context: Context, spec: Spec) -> Kind:

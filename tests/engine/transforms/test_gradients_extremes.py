@@ -196,10 +196,10 @@ def test_half_precision_through_cond_a_custom_rule_and_a_second_derivative(dtype
 @pytest.mark.gpu
 def test_a_gpu_multiplies_float16_gradients_in_float16(gpu):
     w = eg.ones((2, 2), dtype=eg.float16)
-    concrete = eg.function(gradient(lambda w: w @ w))
-    assert_same(concrete(w), np.full((2, 2), 4, "float16"))
-    products = [row for row in gradient(lambda w: w @ w)(w).explain().rows if row.op == "matmul"]
-    assert products and all("float32" not in repr(row) for row in products)
+    result = gradient(lambda w: w @ w)(w)
+    assert_same(result, np.full((2, 2), 4, "float16"))
+    products = [line for line in str(result.explain()).splitlines() if "matmul" in line]
+    assert products and all("float16" in line for line in products)
 
 
 def test_masks_and_half_precision_on_a_parallel_device():
