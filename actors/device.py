@@ -1,6 +1,7 @@
 """The device actor: a device's service, reached through Ray."""
 
 import inspect
+import logging
 import os
 import pickle
 import threading
@@ -11,9 +12,9 @@ from typing import Any
 import ray
 from ray._private.worker import global_worker
 
-from eagre.actors.borrowed_refs import borrow
+from eagre.actors.borrowed_refs import unpack_refs
 from eagre.actors.guest_registry import GuestLeft
-from eagre.actors.locking import Yielding, in_turn
+from eagre.actors.locking import UnlockingNetwork, locked
 from eagre.actors.nodes import NEEDS_CUPY, NO_START, DeviceOptions
 from eagre.actors.scheduler_state import OpsFailed
 from eagre.actors.version import __version__
@@ -29,7 +30,7 @@ from eagre.devices.server.service import CONTROL_METHODS
 _REPORT_SECONDS = 5
 _RESERVE_SECONDS = 60
 _SWEEP_SECONDS = 0.5
-GUESTS = "guests"  # the concurrency group in which they make their calls
+GUESTS = "guests"  # the concurrency group of calls from guests: see `guest_registry.py`
 
 
 class RayNetwork:
@@ -42,7 +43,7 @@ class RayNetwork:
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, OpError) and error.cause._failure is not None:
                 return error.cause._failure
-            if isinstance(error.cause, TimeoutError):  # it must not pass for this wait's own
+            if isinstance(error.cause, TimeoutError):  # or it would look as if this wait had timed out
                 raise RuntimeError(f"its task raised {error.cause!r}") from None
             raise error.cause from None
         except ray.exceptions.GetTimeoutError:
@@ -59,8 +60,11 @@ class RayNetwork:
     def report(self, failures: Sequence[Failure]) -> frozenset[int] | None:
         try:
             return ray.get(self._scheduler.handle.remote(OpsFailed(tuple(failures))), timeout=_REPORT_SECONDS)
-        except ray.exceptions.RayError:
-            return None
+        except ray.exceptions.RayTaskError:
+            logging.getLogger("eagre").exception("eagre: the scheduler could not record a failure")
+        except ray.exceptions.RayError:  # it is dead or slow; the failures are reported again later
+            pass
+        return None
 
     def report_departure(self, client: str) -> None:
         self._scheduler.handle.remote(GuestLeft(client))
@@ -71,24 +75,26 @@ class RayNetwork:
 
 class Device(HostingService):
     def __init__(self, version: str, pickled: bytes, scheduler: Any, cards: list[Any]) -> None:
-        """The options are pickled, as another version might fail to open them before it could say why."""
+        """The options are pickled, so that the version is checked first: another one might fail to unpickle them."""
         if version != __version__:
             raise RuntimeError(f"this node has eagre {__version__}, but the program runs {version}")
         options: DeviceOptions = pickle.loads(pickled)
         hardware = _open_hardware(options, cards)
-        network, self._turn = RayNetwork(scheduler), threading.Lock()
-        super().__init__(hardware, Yielding(network, self._turn), options.owner, _open_progress(options), options.loss)
-        self._sweeper = threading.Thread(target=self._dismiss_the_dead, args=(network,), daemon=True)
+        network, self._lock = RayNetwork(scheduler), threading.Lock()
+        super().__init__(
+            hardware, UnlockingNetwork(network, self._lock), options.owner, _open_progress(options), options.loss
+        )
+        self._sweeper = threading.Thread(target=self._free_dead_guests, args=(network,), daemon=True)
 
     def run(self, payload: bytes, sources: Any = None) -> Any:
-        return super().run(payload, borrow(sources))
+        return super().run(payload, unpack_refs(sources))
 
     def admit(self, client: str, token: list[Any], loss: Failure | None) -> None:
         super().admit(client, token, loss)
         if self._sweeper.ident is None:
             self._sweeper.start()
 
-    def _dismiss_the_dead(self, network: RayNetwork) -> None:
+    def _free_dead_guests(self, network: RayNetwork) -> None:
         while True:
             time.sleep(_SWEEP_SECONDS)
             for client in [client for client, token in self.guests.copy().items() if is_dead(network, token)]:
@@ -96,7 +102,7 @@ class Device(HostingService):
 
 
 def _open_progress(options: DeviceOptions) -> Progress:
-    """It lies beside Ray's logs, where a replacement on the same node finds it."""
+    """The progress file is beside Ray's logs, where a replacement on the same node finds it."""
     node: Any = global_worker.node
     name = "-".join(map(str, ("eagre", options.owner, *options.info.name, options.info.node.id[:12])))
     return Progress.at(os.path.join(node.get_session_dir_path(), name))
@@ -131,7 +137,7 @@ for _name, _method in inspect.getmembers(Device, inspect.isfunction):
     if _name in CONTROL_METHODS:
         setattr(Device, _name, ray.method(concurrency_group="control")(_method))
     elif not _name.startswith("_"):
-        setattr(Device, _name, in_turn(_method))
+        setattr(Device, _name, locked(_method))
 
 DeviceActor: Any = ray.remote(num_cpus=0, enable_task_events=False, concurrency_groups={"control": 1, GUESTS: 1})(
     Device

@@ -1,4 +1,4 @@
-"""The provenance log: the batches that were sent, kept as they were sent, within a budget."""
+"""The provenance log: the batches that were sent, within a budget. A *cut* ends the part that can be replayed."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from eagre.devices.protocol.instructions import OUTPUT, STEP, Batch, Record, Step
 from eagre.devices.server.snapshots import Snapshot
-from eagre.engine.client.queues import DeviceQueue, Shipment
+from eagre.engine.client.queues import DeviceQueue, Transfer
 
 BUDGET_BYTES = 24 * 1024 * 1024  # about a million small ops
 _SEGMENT_OVERHEAD = 300
-_SHIPMENT_OVERHEAD = 2000  # Ray's own records of an object
-_UNKNOWN_BYTES = 4 << 20  # stands for the size of an import until Ray can tell
+_TRANSFER_OVERHEAD = 2000  # Ray's own records of an object
+_UNKNOWN_BYTES = 4 << 20  # the assumed size of an import, until Ray knows it
 
 
 class Segment(NamedTuple):
@@ -22,16 +22,16 @@ class Segment(NamedTuple):
     number: int
     below: int  # every id in it is lower
     payload: bytes
-    imports: dict[int, Shipment]  # by the id that each receives
-    export: Shipment | None  # what its request gave
+    imports: dict[int, Transfer]  # by the id that each receives
+    export: Transfer | None  # the value that its request exported
 
     @property
     def weight(self) -> int:
-        return len(self.payload) + _SEGMENT_OVERHEAD + _SHIPMENT_OVERHEAD * len(self.imports)
+        return len(self.payload) + _SEGMENT_OVERHEAD + _TRANSFER_OVERHEAD * len(self.imports)
 
 
 class History:
-    """Bytes cost the garbage collector nothing and pin no device buffer. Only the sender thread changes this."""
+    """Batches stay encoded, so the garbage collector never visits them. Only the sender thread changes this."""
 
     def __init__(self, budget: int = BUDGET_BYTES) -> None:
         self.budget = budget
@@ -39,11 +39,11 @@ class History:
         self.recent_weight = 0
         self.pinned = 0  # the bytes of their imports
         self.checkpoint: dict[DeviceQueue, Snapshot] = {}  # each device's values at that cut, if recovery is on
-        self._unmeasured: list[Shipment] = []
+        self._unmeasured: list[Transfer] = []
         self._older: deque[Segment] = deque()  # without their imports, so they can only be read
         self._older_weight = 0
         self._dropped_below = 0  # records with lower ids may be gone
-        self._opened: dict[int, Record] = {}  # the segment last searched: a walk stays near it
+        self._opened: dict[int, Record] = {}  # the segment last searched, as the next search is often near it
 
     def __iter__(self) -> Iterator[Segment]:
         """In the order of sending."""
@@ -56,25 +56,25 @@ class History:
         self._trim()
 
     def _pin(self, segment: Segment) -> None:
-        for shipment in segment.imports.values():
-            self.pinned += shipment.nbytes or _UNKNOWN_BYTES
-            if not shipment.nbytes:
-                self._unmeasured.append(shipment)
+        for transfer in segment.imports.values():
+            self.pinned += transfer.nbytes or _UNKNOWN_BYTES
+            if not transfer.nbytes:
+                self._unmeasured.append(transfer)
 
     def measure(self, sizes: Callable[[Sequence[Any]], Sequence[int]]) -> None:
-        """Learns the sizes of the imports whose specs did not tell. `sizes` gives 0 for an object that it cannot."""
+        """Learns the sizes of the imports whose specs lack them. `sizes` gives 0 for a size that it does not know."""
         if unmeasured := self._unmeasured:
-            for shipment, size in zip(unmeasured, sizes([shipment.ref for shipment in unmeasured]), strict=True):
-                shipment.nbytes = size
+            for transfer, size in zip(unmeasured, sizes([transfer.ref for transfer in unmeasured]), strict=True):
+                transfer.nbytes = size
                 self.pinned += size and size - _UNKNOWN_BYTES
-            self._unmeasured = [shipment for shipment in unmeasured if not shipment.nbytes]
+            self._unmeasured = [transfer for transfer in unmeasured if not transfer.nbytes]
 
     def replayable(self, queue: DeviceQueue) -> list[Segment]:
         """What a device has been sent since its part of the checkpoint."""
         return [segment for segment in self.recent if segment.queue is queue and segment.number > queue.lost_batches]
 
     def cut(self, count: int, checkpoint: dict[DeviceQueue, Snapshot]) -> None:
-        """Lets go of what the first `count` recent segments would need to run again."""
+        """Releases what the first `count` recent segments would need to run again."""
         older = [segment._replace(imports={}, export=None) for segment in self.recent[:count]]
         self._older += older
         self._older_weight += sum(segment.weight for segment in older)
@@ -99,11 +99,11 @@ class History:
         while id not in self._opened:
             if (segment := next(segments, None)) is None:
                 return None
-            self._opened = _records_by_output(segment.payload)
+            self._opened = records_by_output(segment.payload)
         return self._opened[id]
 
 
-def _records_by_output(payload: bytes) -> dict[int, Record]:
+def records_by_output(payload: bytes) -> dict[int, Record]:
     records = [entry for entry in Batch.decode(payload).entries if isinstance(entry, tuple)]
     counts = {code: len(Step.decode(code).outputs) for code in {record[STEP] for record in records}}
     return {record[OUTPUT] + offset: record for record in records for offset in range(counts[record[STEP]])}

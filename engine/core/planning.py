@@ -28,6 +28,12 @@ MAX_RANK = 64
 MAX_OUTPUTS = 2**20  # each is an object in the caller's process
 _MAX_PLANS = 16_384
 _MAX_PLANS_OF_AN_OP = 64
+_AS_BUILTIN: dict[type, Any] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    complex: complex.__complex__,
+}
 
 
 class Late(NamedTuple):
@@ -39,7 +45,7 @@ class NoOperand:
 
 
 class Beside(NamedTuple):
-    """As `device`, places an op where a value of this kind is, no more deliberately than that value."""
+    """As `device`, places an op where a value of this kind is, as explicitly as that value was placed."""
 
     kind: Kind
 
@@ -103,18 +109,18 @@ def make_plan(
     queues = [kind.queue for kind in operands if isinstance(kind, Kind)]
     queue: DeviceQueue
     if (group := placing.group_for(runtime, op, queues, pinned, scope.device)) is not None:
-        queue, reason, deliberate = group, "once on each component of the parallel device", True
+        queue, reason, user_placed = group, "once on each component of the parallel device", True
     else:
-        queue, reason, deliberate = _place(runtime, question._replace(pinned=pinned), data, device, scope, site)
+        queue, reason, user_placed = _place(runtime, question._replace(pinned=pinned), data, device, scope, site)
     from_shape = op.host_result or _is_shape_arithmetic(op, operands, outputs)
 
     plan = Plan()
-    plan.kinds = [kind_of(runtime, spec, queue, deliberate, op.host_data, from_shape) for spec in outputs]
+    plan.kinds = [kind_of(runtime, spec, queue, user_placed, op.host_data, from_shape) for spec in outputs]
     on_host = all(kind.on_host for kind in plan.kinds) and not (op.kernels or op.drive)
     on_host |= group is not None and placing.needs_host(runtime, group, question)
     custom = _send_kernel(runtime, op, queue)
     roles = tuple(Role.VALUE if isinstance(operand, Kind) else Role.IMMEDIATE for operand in operands)
-    attrs = {name: value for name, value in attrs.items() if name not in late}
+    attrs = {name: as_builtin(value) for name, value in attrs.items() if name not in late}
     plan.step = Step(
         op.name,
         attrs,
@@ -132,7 +138,7 @@ def make_plan(
     )
     plan.queue, plan.queue_index = queue, queue.index
     plan.moves = {
-        position: position < len(operands) - len(late) and _judge_move(runtime, op, kind, queue)
+        position: position < len(operands) - len(late) and _check_copy_policy(runtime, op, kind, queue)
         for position, kind in enumerate(operands)
         if isinstance(kind, Kind) and kind.queue is not queue
     }
@@ -154,7 +160,7 @@ def _is_shape_arithmetic(op: Op, operands: Sequence[Kind | type], outputs: tuple
 
 
 def _send_kernel(runtime: Runtime, op: Op, queue: DeviceQueue) -> str | None:
-    """Has an op's own kernel sent ahead, to stay on the device for as long as the op lives. Returns its key."""
+    """Queues an op's own kernel, which stays on the device for as long as the op lives. Returns its key."""
     if op.kernels is None:
         return None
     if op not in queue.kernel_keys:
@@ -164,6 +170,18 @@ def _send_kernel(runtime: Runtime, op: Op, queue: DeviceQueue) -> str | None:
             weakref.finalize(op, runtime.sender.log.append, partial(runtime.sender.forget, member, key)).atexit = False
         queue.kernel_keys[op] = key
     return queue.kernel_keys[op]
+
+
+def as_builtin(value: Any) -> Any:
+    """An attribute without users' subclasses of strings and numbers, such as enums, which a device may not know."""
+    if type(value) is bool or type(value).__module__.partition(".")[0] in ("eagre", "numpy"):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(as_builtin, value))
+    for base, convert in _AS_BUILTIN.items():
+        if isinstance(value, base):
+            return convert(value)
+    return value
 
 
 def _immediate(python_type: type) -> Spec:
@@ -212,20 +230,20 @@ def _pinned(device: Any) -> DeviceName | None:
 def _place(
     runtime: Runtime, question: Question, data: list[Kind], device: Any, scope: Scope, site: Site
 ) -> tuple[DeviceQueue, str, bool]:
-    """The op's device, the reason for it, and whether it was chosen on purpose."""
+    """The op's device, the reason for it, and whether the user chose it."""
     votes: Counter[str] = Counter()
     for kind in data:
-        if kind.deliberate:
+        if kind.user_placed:
             votes[kind.queue.device] += kind.spec.nbytes
-    deliberate = True
+    user_placed = True
     if device is not None:
-        deliberate = not isinstance(device, Beside) or device.kind.deliberate
+        user_placed = not isinstance(device, Beside) or device.kind.user_placed
     elif scope.device is not None:
         question = question._replace(scope=scope.device)
     elif votes:
         question = question._replace(inputs_on=parse_name(max(votes, key=votes.__getitem__)))
     else:
-        deliberate = False
+        user_placed = False
     placement = runtime.place(question)
     if placement.device is None:
         raise InvalidArgumentError(f"cannot be placed: {placement.reason}", question.op)
@@ -233,7 +251,7 @@ def _place(
         runtime.warned_of_unused_gpus = True
         warnings.warn_explicit(placement.warning, UserWarning, site.filename, site.lineno)
     reason = "beside the value that it belongs to" if isinstance(device, Beside) else placement.reason
-    return runtime.queue(str(placement.device)), reason, deliberate
+    return runtime.queue(str(placement.device)), reason, user_placed
 
 
 def _dtype_names(specs: Sequence[Spec]) -> frozenset[str]:
@@ -248,10 +266,10 @@ def warn_of_moves(plan: Plan, operands: Sequence[Any]) -> None:
         warnings.warn_explicit(message, UserWarning, step.site.filename, step.site.lineno)
 
 
-def _judge_move(runtime: Runtime, op: Op, kind: Kind, target: DeviceQueue) -> bool:
+def _check_copy_policy(runtime: Runtime, op: Op, kind: Kind, target: DeviceQueue) -> bool:
     """Applies the copy policy to an input on another device: raises, or says whether to warn."""
     policy = runtime.options.device_policy
-    if op.copies or op.prejudged or policy == "silent" or (kind.host_data and not kind.deliberate):
+    if op.copies or op.policy_applied or policy == "silent" or (kind.host_data and not kind.user_placed):
         return False
     if policy == "explicit":
         raise InvalidArgumentError(

@@ -12,7 +12,7 @@ from eagre.devices.protocol.errors import InvalidArgumentError
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import Request
 from eagre.devices.protocol.specs import Spec, merged
-from eagre.engine.base.promise import FOREVER, Deadline
+from eagre.engine.base.deadlines import FOREVER, Deadline
 from eagre.engine.base.waits import waits
 from eagre.engine.client.queues import DeviceQueue, Group
 from eagre.engine.core.placing import described
@@ -32,7 +32,7 @@ def fetch(values: Sequence[Value], deadline: Deadline = FOREVER) -> list[Any]:
 def fetch_as_sent(values: Sequence[Value], deadline: Deadline) -> list[Any]:
     for value in values:
         if type(value.kind.queue) is Group:
-            resolve_specs([value], deadline)  # a failure tells more
+            resolve_specs([value], deadline)  # if its op failed, that error is more useful
             raise _unreadable(value)
     return _ask("fetch", values, deadline)
 

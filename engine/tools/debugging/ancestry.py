@@ -1,25 +1,22 @@
-"""Reads the log backwards, from a value to the ops behind it. The sender thread only hands over a list."""
+"""Reads the log backwards, from a value to the ops behind it. The work is done on the caller's thread."""
 
 import itertools
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from eagre.devices.protocol import pickling
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Batch, Record, Role, Step
 from eagre.devices.protocol.programs import CALL, FUSED, Program
-from eagre.engine.client.history import Segment
+from eagre.engine.client.history import Segment, records_by_output
 from eagre.engine.client.queues import DeviceQueue
-
-if TYPE_CHECKING:
-    from eagre.engine.client.sender import Sender
+from eagre.engine.client.sender import Sender
 
 _RACING_SEGMENTS = 3  # a thread may take an id, and commit its op only after another batch has left
 
 
-def logged(sender: "Sender") -> list[Segment]:
+def logged(sender: Sender) -> list[Segment]:
     """The whole log in the order of sending, with every op issued so far."""
 
     def flush() -> list[Segment]:
@@ -29,7 +26,7 @@ def logged(sender: "Sender") -> list[Segment]:
     return sender.run(flush)
 
 
-class Wiring:
+class LoggedStep:
     """A step as one device runs it: where in its records the inputs are, and on which devices."""
 
     __slots__ = ("count", "inputs", "queue", "step")
@@ -52,58 +49,58 @@ def _sources(step: Step, queues: dict[str, DeviceQueue]) -> Sequence[DeviceQueue
 class Walk:
     """Finds the ops behind a value. Afterwards `wanted` has the values whose ops were not among the segments."""
 
-    def __init__(self, sender: "Sender", queue: DeviceQueue, id: int, *, past_overwrites: bool = True) -> None:
+    def __init__(self, sender: Sender, queue: DeviceQueue, id: int, *, past_overwrites: bool = True) -> None:
         """Without `past_overwrites`, what a variable held before an assignment is not behind its new value."""
         self._queues = {queue.device: queue for queue in sender.queues}
         self._past_overwrites = past_overwrites
-        self._wirings: dict[DeviceQueue, dict[bytes, Wiring]] = {queue: {} for queue in self._queues.values()}
+        self._logged_steps: dict[DeviceQueue, dict[bytes, LoggedStep]] = {queue: {} for queue in self._queues.values()}
         self.wanted: dict[DeviceQueue, set[int]] = {queue: set() for queue in self._queues.values()}
         for member in queue.members:
             self.wanted[member].add(id)
 
-    def wiring(self, queue: DeviceQueue, record: Record) -> Wiring:
-        known, code = self._wirings[queue], record[STEP]
+    def logged_step(self, queue: DeviceQueue, record: Record) -> LoggedStep:
+        known, code = self._logged_steps[queue], record[STEP]
         if code not in known:
-            known[code] = Wiring(Step.decode(code), queue, self._queues)
+            known[code] = LoggedStep(Step.decode(code), queue, self._queues)
         return known[code]
 
-    def through(self, segments: Sequence[Segment]) -> Iterator[tuple[Segment, Wiring, Record]]:
+    def through(self, segments: Sequence[Segment]) -> Iterator[tuple[Segment, LoggedStep, Record]]:
         """The latest op first. A move is sent after its source, so each op comes before its inputs."""
         wanted = self.wanted
         for segment in reversed(segments):
-            here, known = wanted[segment.queue], self._wirings[segment.queue]
+            here, known = wanted[segment.queue], self._logged_steps[segment.queue]
             for record in reversed(Batch.decode(segment.payload).entries) if here else ():
                 if type(record) is not tuple:
                     continue
-                wiring, id = known.get(record[STEP]) or self.wiring(segment.queue, record), record[OUTPUT]
-                inputs = wiring.inputs
-                if wiring.count == 1 and id in here:
+                logged_step, id = known.get(record[STEP]) or self.logged_step(segment.queue, record), record[OUTPUT]
+                inputs = logged_step.inputs
+                if logged_step.count == 1 and id in here:
                     here.remove(id)
-                elif wiring.count > 1 and not here.isdisjoint(outputs := range(id, id + wiring.count)):
-                    if not self._past_overwrites and wiring.step.op == "assign" and id + 1 not in here:
+                elif logged_step.count > 1 and not here.isdisjoint(outputs := range(id, id + logged_step.count)):
+                    if not self._past_overwrites and logged_step.step.op == "assign" and id + 1 not in here:
                         inputs = inputs[-1:]
                     here.difference_update(outputs)
                 else:
                     continue
                 for position, queue in inputs:
                     wanted[queue].add(record[position])
-                yield segment, wiring, record
+                yield segment, logged_step, record
 
 
 class Finder:
     """Looks up single records, opening only the segments that may have them."""
 
-    def __init__(self, sender: "Sender", segments: Sequence[Segment]) -> None:
+    def __init__(self, sender: Sender, segments: Sequence[Segment]) -> None:
         self._live, self._checkpoint = sender.live, sender.history.checkpoint
         self._segments: dict[DeviceQueue, list[Segment]] = {}
         for segment in segments:
             self._segments.setdefault(segment.queue, []).append(segment)
-        self._open = lru_cache(_RACING_SEGMENTS)(_records)
+        self._open = lru_cache(_RACING_SEGMENTS)(records_by_output)
 
     def record(self, queue: DeviceQueue, id: int) -> Record | None:
-        """Of the op that made a value on a device; `None` if it is neither live nor in the log."""
-        if (lease := self._live.get(id)) is not None:
-            return lease.record
+        """The record of the op that made a value on a device; `None` if it is neither live nor in the log."""
+        if (weak := self._live.get(id)) is not None:
+            return weak.record
         segments = self._segments.get(queue, [])
         first = bisect_right(segments, id, key=attrgetter("below"))
         for segment in segments[first : first + _RACING_SEGMENTS]:
@@ -133,9 +130,3 @@ def steps_of(program: Program) -> Iterator[Step]:
         for attribute in instruction.step.attrs.values():
             if isinstance(attribute, Program):
                 yield from steps_of(attribute)
-
-
-def _records(payload: bytes) -> dict[int, Record]:
-    records = [entry for entry in Batch.decode(payload).entries if type(entry) is tuple]
-    counts = {code: len(Step.decode(code).outputs) for code in {record[STEP] for record in records}}
-    return {record[OUTPUT] + offset: record for record in records for offset in range(counts[record[STEP]])}

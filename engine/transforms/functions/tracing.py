@@ -29,7 +29,7 @@ MAX_DEPTH = 32  # each level takes Python's stack, here and on the device
 
 
 class Traced(Value):
-    """Stands for a value while its function is traced. It has no data, and no runtime through which to ask."""
+    """Stands for a value while its function is traced. It has no data, and no runtime."""
 
     __slots__ = ("section", "site", "trace")
 
@@ -37,7 +37,7 @@ class Traced(Value):
         self.trace, self.site, self.section = trace, site, trace.section
         self.id, self.context = next(trace.ids), trace.context
         # Not the interned kind, so that no eager plan can ever match it.
-        self.kind = Kind(kind.spec, *kind.whereabouts)
+        self.kind = Kind(kind.spec, *kind.traits)
 
     @property
     def runtime(self) -> NoReturn:  # type: ignore[override]
@@ -59,9 +59,9 @@ class Traced(Value):
 
 
 class Slot(NamedTuple):
-    """Inputs that the traced code reached for itself: a captured tensor, a variable, or a random draw's key.
+    """Inputs that are not parameters: a captured tensor, a variable, or a random draw's key.
 
-    One without values repeats a `set_global_seed`, in its place among the draws.
+    A slot without values repeats a `set_global_seed`, in its place among the draws.
     """
 
     values: tuple[Traced, ...]
@@ -125,7 +125,7 @@ class Trace:
             self.active, self._outer = False, Scope(self._outer.device)
 
     def dataflow(self, outputs: Sequence[Tensor], *, assigns: bool = False, jit_compile: bool = False) -> Dataflow:
-        """The section just recorded. Its inputs are filled in by `seal`, once every section has had its say."""
+        """The section just recorded. Its inputs are filled in by `seal`, once every section has been recorded."""
         refs = [self.ref(output._value) for output in outputs]
         return Dataflow(self.name, {}, list(self.nodes), refs, assigns, jit_compile)
 
@@ -168,7 +168,7 @@ class Trace:
             self.captures.add(handle, site)
 
     def note_update(self, handle: Tensor) -> None:
-        """Told before a handle is rebound, so that one from outside can be given its own value back."""
+        """Called before a handle is rebound, so that one from outside the trace gets its value back afterwards."""
         if not (isinstance(handle._value, Traced) and handle._value.trace is self):
             self._rebound.append((weakref.ref(handle), handle._value))
 
@@ -263,4 +263,4 @@ def _any_survives(references: Iterable[weakref.ref[Any]]) -> bool:
 
 def host_kind(context: Context, spec: Spec) -> Kind:
     """The kind that host data of this spec would have, outside any scope."""
-    return Kind(spec, context._runtime.queue(str(LOCAL_CPU)), deliberate=False, host_data=True, from_shape=False)
+    return Kind(spec, context._runtime.queue(str(LOCAL_CPU)), user_placed=False, host_data=True, from_shape=False)

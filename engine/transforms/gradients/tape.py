@@ -59,7 +59,7 @@ class Tape:
     def watch(self, x: Tensor) -> Value:
         """A value equal to `x` that depends on it for outer tapes only, so that other uses of `x` stay constants."""
         kind = x._value.kind
-        unplaced = kind.host_data and not kind.deliberate  # it goes where the ops on it would take it
+        unplaced = kind.host_data and not kind.user_placed  # it goes where the ops on it would take it
         value: Value = dispatch.apply(manipulation.IDENTITY, x, device=None if unplaced else Beside(kind))._value
         self._vary([value])
         return value
@@ -68,7 +68,7 @@ class Tape:
         scope = current_scope.get()
         values = [x._value if isinstance(x, Tensor) else x for x in operands]
         outer = _scope(scope.device, scope.synchronous, self.parent, scope.gradient_of)
-        token = current_scope.set(outer)  # `with` would cost an op
+        token = current_scope.set(outer)  # quicker than `with`
         try:
             result = dispatch.apply(op, *operands, **attrs)
         finally:
@@ -89,7 +89,7 @@ class Tape:
         return bool(floating)
 
     def walk(self, outputs: Sequence[Value], seeds: Cotangents, sources: Sequence[Value]) -> list[Tensor | None]:
-        """The cotangents of watched values, given those of some outputs. Each op is let go once it is passed."""
+        """The cotangents of watched values, given those of some outputs. Each op is released once it is done."""
         totals: dict[Value, Value] = {}
         masks = Masks(self._entries)
         for output, seed in zip(outputs, seeds, strict=True):
@@ -197,8 +197,8 @@ def _accumulate(totals: dict[Value, Value], target: Value, g: Tensor, operands: 
         if known_shape(g) != known_shape(x):  # a size that is known of one alone
             g = state.conformed(g, Spec(g.dtype, known_shape(x)), _cast(target, g.dtype), ())
     here, there = g._value.kind, target.kind
-    # That of a replicated tensor stays parallel: each component has its own, and they are never summed unasked.
-    if here.queue is not there.queue and (here.deliberate or there.deliberate) and type(here.queue) is not Group:
+    # The cotangent of a replicated tensor stays parallel: only the user sums those of the components.
+    if here.queue is not there.queue and (here.user_placed or there.user_placed) and type(here.queue) is not Group:
         g = dispatch.apply(manipulation.IDENTITY, g, device=Beside(there))
     if target in totals:
         total = totals[target]
