@@ -136,7 +136,7 @@ class TensorBase:
 
     def numpy(self, timeout: float | None = None, *, copy: bool = True) -> np.ndarray[Any, Any]:
         """Waits for the value. The array is the caller's own; with `copy=False` it may be read-only."""
-        (array,) = reading.fetch([self._value], FOREVER if timeout is None else Deadline(timeout))
+        (array,) = reading.fetch([self._used_value()], FOREVER if timeout is None else Deadline(timeout))
         return reading.owned_copy(array) if copy and not array.flags.writeable else array
 
     def item(self) -> Any:

@@ -14,7 +14,7 @@ def get(tree: Any, timeout: float | None = None) -> Any:
 
     leaves, structure = optree.tree_flatten(tree)
     positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    arrays = reading.fetch([leaves[position]._value for position in positions], Deadline(timeout))
+    arrays = reading.fetch([leaves[position]._used_value() for position in positions], Deadline(timeout))
     for position, array in zip(positions, arrays, strict=True):
         leaves[position] = reading.owned_copy(array)
     return optree.tree_unflatten(structure, leaves)

@@ -23,12 +23,12 @@ from eagre.engine.client.queues import DeviceQueue
 from eagre.engine.runtime import lifetime
 from eagre.engine.runtime.requests import request_one
 from eagre.engine.runtime.runtime import Runtime
+from eagre.engine.runtime.scope import current_trace
 from eagre.engine.runtime.status import Status, status
 
 T = TypeVar("T")
 
 placement_logger = logging.getLogger("eagre.placement")
-current_trace: Any = None  # `scope.py` imports this module, and then puts its function here
 
 
 class DeviceRecord(NamedTuple):

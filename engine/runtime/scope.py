@@ -5,25 +5,28 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from eagre.devices.protocol.names import PARALLEL, DeviceName, parse_request
 from eagre.engine.base.op import Op
 from eagre.engine.base.sites import GradientOf
-from eagre.engine.runtime import context
-from eagre.engine.runtime.context import Context, DeviceRecord
-from eagre.engine.runtime.value import Value
+
+if TYPE_CHECKING:
+    from eagre.engine.runtime.context import Context, DeviceRecord
+    from eagre.engine.runtime.value import Value
 
 
 class Tracer(Protocol):
-    """A function's trace, as variables, random draws and in-place updates see it."""
+    """A function's trace, as variables, random draws, settings and tensors see it."""
 
-    context: Context
+    context: "Context"
 
-    def read(self, variable: Any) -> Value: ...
+    def read(self, variable: Any) -> "Value": ...
     def assign(self, variable: Any, new: Any) -> None: ...
     def note_use(self, handle: Any) -> None: ...
     def note_generator(self, generator: Any) -> None: ...
+    def note_seed(self, context: "Context", seed: int) -> None: ...
+    def note_setting(self, name: str) -> None: ...
     def note_update(self, handle: Any) -> None: ...
     def draw(self, next_key: Callable[[], Sequence[Any]]) -> list[Any]: ...
 
@@ -35,7 +38,7 @@ class Interpreter(Protocol):
     def trace(self) -> Tracer | None:
         """The trace in which this interpreter's ops end up, if any."""
 
-    def differentiates(self, value: Value) -> bool:
+    def differentiates(self, value: "Value") -> bool:
         """Whether a gradient is being taken through an eager value."""
 
     def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
@@ -72,7 +75,7 @@ def entered(device: DeviceName | None, synchronous: bool, interpreter: Interpret
 
 
 @contextmanager
-def device(name: str | DeviceRecord) -> Iterator[None]:
+def device(name: "str | DeviceRecord") -> Iterator[None]:
     """Places the ops inside on a device, such as `"CPU:1"`. Nested scopes merge field by field."""
     outer = current_scope.get()
     with entered(parse_request(name).within(outer.device or DeviceName()), outer.synchronous, outer.interpreter):
@@ -110,6 +113,3 @@ def executing_eagerly() -> bool:
 def current_trace() -> Tracer | None:
     interpreter = current_scope.get().interpreter
     return None if interpreter is None else interpreter.trace
-
-
-context.current_trace = current_trace

@@ -163,7 +163,7 @@ class Trace:
         self.assigned[id(variable)] = variable, new._value
 
     def note_use(self, handle: Tensor, site: Site | None = None) -> None:
-        """Told of each handle whose value the traced code takes."""
+        """Called with each handle whose value the traced code takes."""
         if not isinstance(handle._value, Traced):
             self.captures.add(handle, site)
 
@@ -173,7 +173,7 @@ class Trace:
             self._rebound.append((weakref.ref(handle), handle._value))
 
     def note_seed(self, context: Context, seed: int) -> None:
-        """Told before the global seed is set, so that each call sets it, and tracing alone does not."""
+        """Called before the global seed is set, so that each call sets it, and tracing alone does not."""
         if self._nested:
             pitfalls.warn(f"set_global_seed in {self.name} acts only while it is traced; call it before")
             return
@@ -186,11 +186,11 @@ class Trace:
         self.slots[object()] = Slot((), reseed)
 
     def note_setting(self, name: str) -> None:
-        """Told before a setting of a context is assigned."""
+        """Called before a setting of a context is assigned."""
         pitfalls.warn(f"{self.name} sets {name} only while it is traced, not in each call; set it outside")
 
     def note_generator(self, generator: Any) -> None:
-        """Told of a generator that is made with a seed, which each call then starts anew."""
+        """Called with each generator that the traced code seeds. Each call of the trace restarts it."""
         self._generators.append(weakref.ref(generator))
 
     def warn_of_kept_generators(self) -> None:

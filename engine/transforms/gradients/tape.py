@@ -166,7 +166,9 @@ def _scope(
 ) -> Scope:
     if site is None:
         return scope_of(device, synchronous, interpreter)
-    return (_backward_scope if interpreter is None else Scope)(device, synchronous, interpreter, site)
+    if interpreter is None:
+        return _backward_scope(device, synchronous, None, site)
+    return Scope(device, synchronous, interpreter, site)
 
 
 def _is_half(x: Any) -> bool:

@@ -16,6 +16,8 @@ USES = {
     "a shallow copy": lambda model: copy.copy(model.w),
     "a result": lambda model: model.w,
     "a read": lambda model: eg.asarray(model.w.tolist()),
+    "a slice": lambda model: model.w[:],
+    "a list of tensors": lambda model: eg.stack([model.w])[0],
     "an inner function's argument": lambda model: eg.function(lambda x: x)(model.w),
     "an inner function's capture": lambda model: eg.function(lambda: model.w * 1)(),
     "a branch": lambda model: eg.cond(eg.asarray(True), lambda: model.w * 1, lambda: eg.zeros(2)),
