@@ -3,14 +3,14 @@
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from eagre.devices.protocol.failures import Site
+from eagre.engine.base.blocks import Block, setting
 
 _ENGINE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = (os.path.dirname(linecache.__file__) + os.sep, "<frozen ")
@@ -98,11 +98,6 @@ def current_site() -> Site:
     return site if isinstance(site, Site) else credited_site(issuing_frame(sys._getframe(1)))
 
 
-@contextmanager
-def issued_at(site: Site | None) -> Iterator[None]:
+def issued_at(site: Site | None) -> Block[Site | None]:
     """Makes the ops inside count as issued at a line of a traced function or, with `None`, at their own lines."""
-    token = replayed_site.set(site)
-    try:
-        yield
-    finally:
-        replayed_site.reset(token)
+    return setting(replayed_site, site)

@@ -133,11 +133,12 @@ def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str
                 if isinstance(operand, Tensor):
                     trace.note_use(operand)
         tensors = tuple([Tensor._around(value) if isinstance(value, Value) else value for value in inputs])
-        token = current_context.set(owner)
-        try:
+        outer = current_context.get()
+        try:  # quicker than `with`; Ctrl-C may strike as `set` returns, so that is inside
+            current_context.set(owner)
             return scope.interpreter.apply(op, tensors, attrs) if scope.interpreter else op.drive(*tensors, **attrs)  # type: ignore[misc]
         finally:
-            current_context.reset(token)
+            current_context.set(outer)
 
     for value in inputs:
         if isinstance(value, Value):

@@ -6,8 +6,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, SupportsIndex, TypeVar, overload
@@ -17,6 +16,7 @@ from eagre.devices.protocol.dtypes import WITH_VARIANTS
 from eagre.devices.protocol.errors import FailedPreconditionError, NotFoundError
 from eagre.devices.protocol.instructions import Request
 from eagre.devices.protocol.names import LOCAL_CPU, LOCAL_JOB, PARALLEL, malformed, name_text, parse_name
+from eagre.engine.base.blocks import Block, setting
 from eagre.engine.base.op import custom_ops
 from eagre.engine.base.options import MAX_CPU_DEVICES, DevicePolicy, check_count, make_options
 from eagre.engine.client.queues import DeviceQueue
@@ -127,14 +127,9 @@ class Context:
         if self._started is not None:
             lifetime.end(self._started, reason)
 
-    @contextmanager
-    def as_default(self) -> Iterator[Self]:
+    def as_default(self) -> Block[Self]:
         """Makes this the current context of this thread or asyncio task."""
-        token = current_context.set(self)
-        try:
-            yield self
-        finally:
-            current_context.reset(token)
+        return setting(current_context, self)
 
     def list_physical_devices(self, type: str | None = None) -> list[DeviceRecord]:
         """The hardware: one CPU for each node, however it is split."""

@@ -1,13 +1,14 @@
 """Scopes: what the `with` blocks around an op ask of it. Each thread and asyncio task has its own."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 from eagre.devices.protocol.names import PARALLEL, DeviceName, parse_request
+from eagre.engine.base.blocks import Block, setting
 from eagre.engine.base.op import Op
 from eagre.engine.base.sites import GradientOf
 
@@ -65,40 +66,35 @@ def scope_of(device: DeviceName | None, synchronous: bool, interpreter: Interpre
     return _eager_scope(device, synchronous) if interpreter is None else Scope(device, synchronous, interpreter)
 
 
-@contextmanager
-def entered(device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None) -> Iterator[None]:
-    token = current_scope.set(scope_of(device, synchronous, interpreter))
-    try:
-        yield
-    finally:
-        current_scope.reset(token)
+def entered(device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None) -> Block[Scope]:
+    return setting(current_scope, scope_of(device, synchronous, interpreter))
 
 
-@contextmanager
-def device(name: "str | DeviceRecord") -> Iterator[None]:
+def _within(inner: Callable[[Scope], Scope]) -> Block[None]:
+    """A scope derived from the one around it when it is entered. For a decorator, that is in each call."""
+    return Block(lambda changes: changes.set(current_scope, inner(current_scope.get())))
+
+
+def on_device(name: "str | DeviceRecord", outer: Scope) -> Scope:
+    return scope_of(parse_request(name).within(outer.device or DeviceName()), outer.synchronous, outer.interpreter)
+
+
+def device(name: "str | DeviceRecord") -> Block[None]:
     """Places the ops inside on a device, such as `"CPU:1"`. Nested scopes merge field by field."""
-    outer = current_scope.get()
-    with entered(parse_request(name).within(outer.device or DeviceName()), outer.synchronous, outer.interpreter):
-        yield
+    return _within(lambda outer: on_device(name, outer))
 
 
-@contextmanager
-def synchronous() -> Iterator[None]:
+def synchronous() -> Block[None]:
     """Makes the ops inside wait for their results, so that errors raise at the call."""
-    outer = current_scope.get()
-    with entered(outer.device, True, outer.interpreter):
-        yield
+    return _within(lambda outer: scope_of(outer.device, True, outer.interpreter))
 
 
-@contextmanager
-def init_scope() -> Iterator[None]:
+def init_scope() -> Block[None]:
     """Runs the ops inside eagerly, even while a function is being traced."""
-    outer = current_scope.get()
-    with entered(outer.device, outer.synchronous, None):
-        yield
+    return _within(lambda outer: scope_of(outer.device, outer.synchronous, None))
 
 
-def outside_parallel_scope() -> AbstractContextManager[None]:
+def outside_parallel_scope() -> AbstractContextManager[object]:
     """Keeps the tensors made inside ordinary."""
     outer = current_scope.get()
     parallel = outer.device is not None and outer.device.type == PARALLEL

@@ -3,10 +3,12 @@
 import os
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from eagre.devices.protocol.errors import CancelledError, FailedPreconditionError, UnavailableError
 from eagre.engine.base import waits
+from eagre.engine.base.blocks import Changes, guarded
 from eagre.engine.base.deadlines import wait_for
 from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.runtime.context import context
@@ -27,33 +29,50 @@ class Profile:
         self._measurements = Measurements()
         self._stops: list[Call] | None = None
         self._epochs: dict[DeviceQueue, int] = {}
+        self._changes = Changes()
 
     def __enter__(self) -> Self:
         runtime = context()._runtime
         if runtime.manager.recording or self._runtime is not None or self._stops is not None:
             raise FailedPreconditionError("profiles cannot be nested or used again; open a new eg.profile() after it")
-        self._runtime = runtime
-        try:
-            for call in _switch(runtime, on=True):  # so that earlier work is no part of it
-                _answer(call)
-        except BaseException:
-            self._stops = _switch(runtime, on=False)
-            raise
-        self._epochs = {queue: queue.epoch for queue in runtime.sender.queues}
-        self._fallbacks = runtime.sender.fallbacks.copy()
-        self._measurements.start = time.time_ns()
-        waits.listeners.append(self._measurements.add_wait)
+        self._changes.make(partial(self._start, runtime))
         return self
 
+    @guarded
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        assert self._runtime is not None
-        waits.listeners.remove(self._measurements.add_wait)
-        self._measurements.issued = time.time_ns()
-        gave_up = self._runtime.sender.fallbacks.copy() - self._fallbacks
-        self._measurements.fallbacks = Counter({(*key, None): count for key, count in gave_up.items()})
-        self._stops = _switch(self._runtime, on=False) if self._runtime.sender.closed is None else []
+        self._changes.undo()
         if kind is None or issubclass(kind, Exception):  # after Ctrl-C, the wait is left to whoever wants the result
             self._finished()
+
+    def _open_changes(self) -> Changes | None:
+        return self._changes if self._changes.steps else None
+
+    def _start(self, runtime: Runtime, changes: Changes) -> None:
+        changes.undo_with(partial(self._stop, runtime))
+        self._runtime = runtime
+        for call in _switch(runtime, on=True):  # so that earlier work is no part of it
+            _answer(call)
+        self._epochs = {queue: queue.epoch for queue in runtime.sender.queues}
+        changes.undo_with(partial(self._stop_measuring, runtime, runtime.sender.fallbacks.copy()))
+        self._measurements.start = time.time_ns()
+        waits.listeners.append(self._measurements.add_wait)
+
+    def _stop_measuring(self, runtime: Runtime, earlier_fallbacks: Counter[Any]) -> None:
+        if self._measurements.add_wait in waits.listeners:
+            waits.listeners.remove(self._measurements.add_wait)
+        self._measurements.issued = time.time_ns()
+        gave_up = runtime.sender.fallbacks.copy() - earlier_fallbacks
+        self._measurements.fallbacks = Counter({(*key, None): count for key, count in gave_up.items()})
+
+    def _stop(self, runtime: Runtime) -> None:
+        def stop_once() -> None:  # a device hands over its recording only to the first call
+            if self._stops is None:
+                self._stops = _switch(runtime, on=False)
+
+        if runtime.sender.closed is None:
+            runtime.sender.run(stop_once)
+        else:
+            self._stops = []
 
     def summary(self) -> Summary:
         """Time by device, line and op, memory, transfers and waits, as tables; in a notebook, with a timeline."""

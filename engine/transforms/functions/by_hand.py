@@ -1,12 +1,12 @@
 """Graphs that are built by hand, with placeholders for their inputs."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from eagre.devices.protocol.dtypes import as_dtype
 from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.blocks import Block, Changes
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation
 from eagre.engine.runtime.context import Context, context
@@ -48,12 +48,15 @@ class Graph:
         self._trace = _GraphTrace("graph", context())
         self._flows: dict[Any, Dataflow] = {}
 
-    @contextmanager
-    def as_default(self) -> Iterator[Self]:
+    def as_default(self) -> "Block[Graph]":
         """Adds the ops inside to this graph, instead of running them."""
-        self._flows.clear()
-        with self._trace.recording(resume=True):
-            yield self
+
+        def start(changes: Changes) -> Graph:
+            self._flows.clear()
+            self._trace.resume(changes)
+            return self
+
+        return Block(start)
 
     def get_operations(self) -> list[listing.GraphNode]:
         """The placeholders, then the ops in the order in which they were issued."""
@@ -80,7 +83,7 @@ class Graph:
         if not all(isinstance(x, Tensor) for x in wanted):
             raise TypeError("fetches must be a tensor of this graph, or nested lists, tuples and dicts of them")
         variables = [variable for variable, _ in trace.assigned.values()]
-        with trace.recording(resume=True):
+        with Block(trace.resume):
             flow = trace.dataflow([*wanted, *variables], assigns=bool(variables))
         trace.seal(flow)
         key = tuple(flow.outputs), len(flow.inputs)

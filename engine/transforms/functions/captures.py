@@ -43,13 +43,15 @@ class Captures:
         """As by `model.w += 1`."""
         for reference, value, site in self._captures.values():
             if (handle := reference()) is not None and handle._value is not value:
-                return self._warn("updated in place", site)
+                self._warn("updated in place", site)
+                break
 
     def warn_if_dropped(self) -> None:
         """As by `model.w = model.w + 1`."""
         for reference, _, site in self._captures.values():
             if reference() is None:
-                return self._warn("replaced or deleted", site)
+                self._warn("replaced or deleted", site)
+                break
 
     def _warn(self, change: str, site: Site) -> None:
         pitfalls.warn(

@@ -1,12 +1,12 @@
 """Graphs as users inspect them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from eagre.devices.protocol.names import short_name
 from eagre.engine.base import drawing, html
+from eagre.engine.base.blocks import Block, Changes
 from eagre.engine.transforms.functions.graph import Dataflow, Node
 from eagre.engine.transforms.functions.lowering import PlacedGraph
 
@@ -68,15 +68,15 @@ def listed(flow: Dataflow, nodes: Sequence[tuple[Node, str]] | None = None) -> G
 _collectors: ContextVar[tuple[list[GraphListing], ...]] = ContextVar("eagre_graphs", default=())
 
 
-@contextmanager
-def collect_graphs() -> Iterator[list[GraphListing]]:
+def collect_graphs() -> Block[list[GraphListing]]:
     """Gives a list that receives the optimised, placed graph of each function called inside."""
-    graphs: list[GraphListing] = []
-    token = _collectors.set((*_collectors.get(), graphs))
-    try:
-        yield graphs
-    finally:
-        _collectors.reset(token)
+
+    def start(changes: Changes) -> list[GraphListing]:
+        graphs: list[GraphListing] = []
+        changes.set(_collectors, (*_collectors.get(), graphs))
+        return graphs
+
+    return Block(start)
 
 
 def note_call(placement: PlacedGraph) -> None:

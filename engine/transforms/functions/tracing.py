@@ -3,21 +3,21 @@
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from eagre.devices.protocol.dtypes import uint64
 from eagre.devices.protocol.failures import Site
 from eagre.devices.protocol.names import LOCAL_CPU, DeviceName
 from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.blocks import Block, Changes
 from eagre.engine.base.op import Op
 from eagre.engine.base.sites import current_site
 from eagre.engine.core import pitfalls
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
 from eagre.engine.core.tensor import Tensor
-from eagre.engine.runtime.context import Context
+from eagre.engine.runtime.context import Context, current_context
 from eagre.engine.runtime.scope import Scope, current_scope, current_trace, entered
 from eagre.engine.runtime.value import Kind, Value
 from eagre.engine.transforms.functions.captures import Captures
@@ -102,27 +102,33 @@ class Trace:
     def differentiates(self, value: Value) -> bool:
         return False
 
-    @contextmanager
-    def recording(self, *, resume: bool = False) -> Iterator[None]:
-        if not resume:
-            self.section, self.nodes, self.assigned = object(), [], {}
+    def recording(self) -> Block[None]:
+        """Records a new section."""
+        self.section, self.nodes, self.assigned = object(), [], {}
+        return Block(self.resume, self._check_updates)
+
+    def resume(self, changes: Changes) -> None:
+        """Takes the ops that follow, until the changes are undone."""
+        changes.undo_with(self._pause)
         self._outer, self.active = current_scope.get(), True
-        try:
-            with self.context.as_default(), entered(None, False, self):
-                yield
-            if not resume and _any_survives(handle for handle, _ in self._rebound):
-                raise TypeError(
-                    f"{self.name} updates in place a tensor that it captured, which no later call could repeat. "
-                    "Pass the tensor in and return it, or make it an eg.Variable"
-                )
-        finally:
-            for reference, value in reversed([] if resume else self._rebound):
-                if (handle := reference()) is not None:
-                    handle._value = value
-            for context, stream in self._streams.items():
-                context._random = stream
-            self._rebound, self._streams = [], {}
-            self.active, self._outer = False, Scope(self._outer.device)
+        changes.set(current_context, self.context)
+        changes.set(current_scope, Scope(interpreter=self))
+
+    def _check_updates(self) -> None:
+        if _any_survives(handle for handle, _ in self._rebound):
+            raise TypeError(
+                f"{self.name} updates in place a tensor that it captured, which no later call could repeat. "
+                "Pass the tensor in and return it, or make it an eg.Variable"
+            )
+
+    def _pause(self) -> None:
+        for reference, value in reversed(self._rebound):
+            if (handle := reference()) is not None:
+                handle._value = value
+        for context, stream in self._streams.items():
+            context._random = stream
+        self._rebound, self._streams = [], {}
+        self.active, self._outer = False, Scope(self._outer.device)
 
     def dataflow(self, outputs: Sequence[Tensor], *, assigns: bool = False, jit_compile: bool = False) -> Dataflow:
         """The section just recorded. Its inputs are filled in by `seal`, once every section has been recorded."""

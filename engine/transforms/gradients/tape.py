@@ -1,6 +1,7 @@
 """The tape, which records the ops that depend on some tensors, and the walk back along it."""
 
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -67,12 +68,11 @@ class Tape:
     def apply(self, op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         scope = current_scope.get()
         values = [x._value if isinstance(x, Tensor) else x for x in operands]
-        outer = _scope(scope.device, scope.synchronous, self.parent, scope.gradient_of)
-        token = current_scope.set(outer)  # quicker than `with`
-        try:
+        try:  # quicker than `with`; Ctrl-C may strike as `set` returns, so that is inside
+            current_scope.set(_scope(scope.device, scope.synchronous, self.parent, scope.gradient_of))
             result = dispatch.apply(op, *operands, **attrs)
         finally:
-            current_scope.reset(token)
+            current_scope.set(scope)
         if any(map(self._varies, values)) and op not in constant_ops:
             outputs = [y._value for y in ([result] if isinstance(result, Tensor) else result)]
             if self._vary(outputs):
@@ -96,8 +96,10 @@ class Tape:
             if seed is not None and self._varies(output):
                 masks.open.pop(output, None)
                 _accumulate(totals, output, seed)
+        # Each step sets context variables. In a copy of them, no step has to restore them, even after Ctrl-C.
+        run = copy_context().run
         while self._entries:
-            self._step_back(self._entries.pop(), totals, masks)
+            run(self._step_back, self._entries.pop(), totals, masks)
         self._varying.clear()
         return [_cast(totals[x], Tensor._around(x).dtype) if x in totals else None for x in sources]
 
@@ -107,8 +109,9 @@ class Tape:
         if not totals.keys().isdisjoint(entry.outputs):
             cotangents = [_handle(totals.pop(output, None)) for output in entry.outputs]
             scope, site = current_scope.get(), _forward_site(first)
-            scope_token = current_scope.set(_scope(entry.device, scope.synchronous, scope.interpreter, site))
-            context_token, site_token = current_context.set(first.context), replayed_site.set(site)
+            current_scope.set(_scope(entry.device, scope.synchronous, scope.interpreter, site))
+            current_context.set(first.context)
+            replayed_site.set(site)
             try:
                 call = self._call(entry)
                 results = rule_of(entry.op)(call, cotangents)
@@ -120,10 +123,6 @@ class Tape:
                 if not isinstance(error, OpError):  # which names its line already
                     error.add_note(f"  in the gradient of {entry.op.name}, issued at\n{site.forward}")
                 raise
-            finally:
-                replayed_site.reset(site_token)
-                current_context.reset(context_token)
-                current_scope.reset(scope_token)
         self._varying.difference_update([y for y in entry.outputs if y not in totals])
 
     def _call(self, entry: Entry) -> OpCall:

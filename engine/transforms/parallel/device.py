@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -13,17 +12,19 @@ from eagre.devices.protocol import components
 from eagre.devices.protocol.errors import InvalidArgumentError
 from eagre.devices.protocol.names import LOCAL_CPU, PARALLEL, name_text, parse_request
 from eagre.engine.base import rules
+from eagre.engine.base.blocks import Changes, guarded
 from eagre.engine.client.queues import DeviceQueue, Group
 from eagre.engine.core import host_data
 from eagre.engine.core.placing import described, group_named
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation, joining
 from eagre.engine.runtime import scope
-from eagre.engine.runtime.context import Context, DeviceRecord, context
+from eagre.engine.runtime.context import Context, DeviceRecord, context, current_context
 from eagre.engine.transforms.parallel import ops
 
 _numbers = itertools.count()  # across contexts, so that a name never means two devices
-_entered: ContextVar[tuple[tuple[AbstractContextManager[Any], ...], ...]] = ContextVar("eagre_parallel", default=())
+# The innermost `with pd:`. It is not kept on the device, which several threads may have entered.
+_entered: ContextVar[Changes | None] = ContextVar("eagre_parallel", default=None)
 
 
 class ParallelDevice:
@@ -54,23 +55,28 @@ class ParallelDevice:
         raise TypeError("a ParallelDevice belongs to its context and cannot be pickled; pass pd.components or len(pd)")
 
     def __enter__(self) -> Self:
-        outer = scope.current_scope.get().device
-        if outer is not None and outer.type == PARALLEL:
+        outer = scope.current_scope.get()
+        if outer.device is not None and outer.device.type == PARALLEL:
             raise InvalidArgumentError(
                 f"parallel scopes cannot nest: {described(self._group)} was entered inside "
-                f"{described(group_named(context()._runtime, outer, 'with pd'))}"
+                f"{described(group_named(context()._runtime, outer.device, 'with pd'))}"
             )
-        blocks = self._context.as_default(), scope.device(self.name)
-        for block in blocks:
-            block.__enter__()
-        _entered.set((*_entered.get(), blocks))
+
+        def start(changes: Changes) -> None:
+            changes.set(_entered, changes)
+            changes.set(current_context, self._context)
+            changes.set(scope.current_scope, scope.on_device(self.name, outer))
+
+        Changes().make(start)
         return self
 
+    @guarded
     def __exit__(self, *exception: object) -> None:
-        *outer, blocks = _entered.get()
-        _entered.set(tuple(outer))
-        for block in reversed(blocks):
-            block.__exit__(None, None, None)
+        if (changes := _entered.get()) is not None:
+            changes.undo()
+
+    def _open_changes(self) -> Changes | None:
+        return _entered.get()
 
     def pack(self, values: Iterable[TensorLike]) -> Tensor:
         """A parallel tensor of one value for each component: a tensor, host data or a `ray.ObjectRef`.
