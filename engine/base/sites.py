@@ -3,14 +3,14 @@
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagre.devices.protocol.failures import Site
+from eagre.engine.base.blocks import Block, setting
 
 _ENGINE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = (os.path.dirname(linecache.__file__) + os.sep, "<frozen ")
@@ -23,7 +23,14 @@ user_code: dict[int, CodeType] = {}
 
 shown_name: Callable[[str], str] = str  # gives a file's name for messages; in a notebook, cells go by their numbers
 
-replayed_site: ContextVar[Site | None] = ContextVar("eagre_site", default=None)
+
+class GradientOf(NamedTuple):
+    """Credits ops to the forward line whose gradient they compute, and only then to the line that issues them."""
+
+    forward: Site
+
+
+replayed_site: ContextVar[Site | GradientOf | None] = ContextVar("eagre_site", default=None)
 
 
 class _ThroughLibrary:
@@ -78,15 +85,19 @@ def site_of(frame: FrameType | _ThroughLibrary) -> Site:
     return Site(shown_name(code.co_filename), lineno, code.co_name, source)
 
 
+def credited_site(frame: FrameType | _ThroughLibrary) -> Site:
+    """The site of an op that this frame issues now."""
+    site = replayed_site.get()
+    if isinstance(site, GradientOf):
+        return site.forward._replace(backward=site_of(frame))
+    return site or site_of(frame)
+
+
 def current_site() -> Site:
-    return replayed_site.get() or site_of(issuing_frame(sys._getframe(1)))
+    site = replayed_site.get()
+    return site if isinstance(site, Site) else credited_site(issuing_frame(sys._getframe(1)))
 
 
-@contextmanager
-def issued_at(site: Site) -> Iterator[None]:
-    """Makes the ops inside count as issued at a line of a traced function."""
-    token = replayed_site.set(site)
-    try:
-        yield
-    finally:
-        replayed_site.reset(token)
+def issued_at(site: Site | None) -> Block[Site | None]:
+    """Makes the ops inside count as issued at a line of a traced function or, with `None`, at their own lines."""
+    return setting(replayed_site, site)

@@ -129,14 +129,19 @@ def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str
             keeps_scalars = op.scalars != "convert"
 
     if scope.interpreter is not None or op.drive is not None:
+        if scope.interpreter is not None and (trace := scope.interpreter.trace) is not None:
+            for operand in operands:
+                if isinstance(operand, Tensor):
+                    trace.note_use(operand)
         tensors = tuple([Tensor._around(value) if isinstance(value, Value) else value for value in inputs])
         if scope.precision and op.needs_precision:  # an interpreter plans the op in another scope
             attrs = attrs | {"precision": scope.precision}
-        token = current_context.set(owner)
-        try:
+        outer = current_context.get()
+        try:  # quicker than `with`; Ctrl-C may strike as `set` returns, so that is inside
+            current_context.set(owner)
             return scope.interpreter.apply(op, tensors, attrs) if scope.interpreter else op.drive(*tensors, **attrs)  # type: ignore[misc]
         finally:
-            current_context.reset(token)
+            current_context.set(outer)
 
     for value in inputs:
         if isinstance(value, Value):
