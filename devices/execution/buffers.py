@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from eagre.devices.kernels.registry import KERNELS
+from eagre.devices.kernels import arrays
+from eagre.devices.kernels.registry import KERNELS, Kernel
 from eagre.devices.memory.allocator import LARGE, is_worth_copying
 from eagre.devices.protocol.instructions import Role, Step
 from eagre.devices.protocol.programs import Program
@@ -12,17 +13,21 @@ from eagre.devices.protocol.specs import Spec
 _SELDOM_VIEWS = ("diff", "einsum", "fftn", "fftshift", "ifftn", "matrix_power", "pad")
 
 
+def _kernel(step: Step) -> Kernel | None:
+    return None if step.custom else KERNELS.get(step.op) or arrays.kernel_of(step.op, step.attrs)
+
+
 def donors(step: Step, sources: Sequence[int], dying: set[int]) -> list[int]:
     """The dying inputs that an op's kernel can write over. The newest comes first, as this core's cache has it."""
-    if not dying or step.custom or step.op not in KERNELS:
+    if not dying or (kernel := _kernel(step)) is None:
         return []
-    return sorted(dying.intersection(sources[: KERNELS[step.op].overwrites]), reverse=True)
+    return sorted(dying.intersection(sources[: kernel.overwrites]), reverse=True)
 
 
 def is_view(step: Step) -> bool:
     """Whether an op can be expected to return a view of its first input. Indexing by a tensor copies."""
     count = step.roles.count(Role.VALUE)
-    if step.custom or step.op not in KERNELS or not KERNELS[step.op].may_view:
+    if (kernel := _kernel(step)) is None or not kernel.may_view:
         return False
     return count == 1 if step.op == "getitem" else count > 0 and step.op not in _SELDOM_VIEWS
 

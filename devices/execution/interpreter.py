@@ -150,7 +150,8 @@ class Interpreter(ABC):
             (spec,) = step.outputs
             if type(results) is not op.xp.ndarray or (results.dtype, results.shape) != spec:
                 results = _checked(op.xp, results, spec)
-            self.store.put(first, results, sources, on_host=separate and (step.on_host or is_text(results)))
+            on_host = separate and (step.on_host or is_text(results))
+            self.store.put(first, results, sources, on_host=on_host, copies=not op.kernel.never_copies)
             return
         if not op.kernel.handles_failures:
             results = [_checked(op.xp, result, spec) for result, spec in zip(results, step.outputs, strict=True)]

@@ -13,7 +13,7 @@ from eagre.devices.backends.blocks import EXACT
 from eagre.devices.backends.hardware import Hardware
 from eagre.devices.execution.buffers import is_view
 from eagre.devices.execution.custom import CustomKernels
-from eagre.devices.kernels import collectives
+from eagre.devices.kernels import arrays, collectives
 from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.kernels.lost_digits import LostDigits
 from eagre.devices.kernels.registry import Kernel
@@ -34,7 +34,8 @@ class Prepared:
         kernels = hardware.host_kernels if step.on_host else hardware.kernels
         self.step, self.xp = step, kernels.xp
         self.runs_programs = step.op in CONTROL_FLOW and (step.op == CALL or not step.custom)
-        self.kernel = custom.find(step) or _COMMON_KERNELS.get(step.op) or kernels.kernels[step.op]
+        common = _COMMON_KERNELS.get(step.op) or arrays.kernel_of(step.op, step.attrs)
+        self.kernel = custom.find(step) or common or kernels.kernels[step.op]
         if self.kernel.per_component:
             component = custom.components.get(step.device)
             self.kernel = replace(self.kernel, run=partial(self.kernel.run, component=component))
@@ -95,13 +96,13 @@ class Prepared:
         step = self.step
         if self.xp is not np or step.custom or step.refusal or step.on_host or self.nbytes < MIN_ITEMS:
             return None
-        result, arrays = step.outputs[0], [step.inputs[position - OPERANDS] for position in self.positions]
+        result, inputs = step.outputs[0], [step.inputs[position - OPERANDS] for position in self.positions]
         fits = (
             (step.op in UFUNCS or step.op in ("astype", "where"))
-            and all(spec.complete and spec.dtype.kind in "biuf" for spec in (result, *arrays))
+            and all(spec.complete and spec.dtype.kind in "biuf" for spec in (result, *inputs))
             and math.prod(result.shape) >= MIN_ITEMS
             and (step.op != "pow" or result.dtype.kind == "f")
-            and (step.op in EXACT or all(x.shape == result.shape or math.prod(x.shape) == 1 for x in arrays))
+            and (step.op in EXACT or all(x.shape == result.shape or math.prod(x.shape) == 1 for x in inputs))
         )
         return result.shape if fits else None
 

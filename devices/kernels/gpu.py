@@ -32,7 +32,7 @@ def _check_bounds(index: Any, size: int, axis: int) -> None:
                 raise IndexError(f"index {extreme} is out of bounds for axis {axis} with size {size}")
 
 
-def _checked_indices(x: Array, pattern: tuple[Any, ...], operands: tuple[Any, ...]) -> list[Any]:
+def checked_indices(x: Array, pattern: tuple[Any, ...], operands: tuple[Any, ...]) -> list[Any]:
     """The operands of an index, in bounds, and with tensors in slices read as integers."""
     supply, checked = iter(operands), []
     widths: list[tuple[Any, int | None]] = []  # each item's index, and the axes that it takes
@@ -60,11 +60,11 @@ def _slice_bound(bound: Any) -> int:
 
 
 def _getitem(run: Run, xp: Module, x: Array, *operands: Any, pattern: tuple[Any, ...]) -> Array:
-    return run(xp, x, *_checked_indices(x, pattern, operands), pattern=pattern)
+    return run(xp, x, *checked_indices(x, pattern, operands), pattern=pattern)
 
 
 def _setitem(run: Run, xp: Module, x: Array, value: Any, *operands: Any, **attrs: Any) -> Array:
-    return run(xp, x, value, *_checked_indices(x, attrs["pattern"], operands), **attrs)
+    return run(xp, x, value, *checked_indices(x, attrs["pattern"], operands), **attrs)
 
 
 def _take(run: Run, xp: Module, x: Array, indices: Array, *, axis: int | None) -> Array:

@@ -19,7 +19,7 @@ from eagre.devices.protocol.dtypes import BOOL, NUMBER, WITH_VARIANTS
 OPERAND = "operand"
 
 
-def _key(pattern: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Any, ...]:
+def key_of(pattern: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Any, ...]:
     supply, key = iter(operands), []
     for item in pattern:
         if type(item) is tuple:
@@ -32,7 +32,7 @@ def _key(pattern: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Any, ...]:
 
 @kernel(WITH_VARIANTS, may_view=True)
 def getitem(xp: Module, x: Array, *operands: Any, pattern: tuple[Any, ...]) -> Array:
-    key = _key(pattern, operands)
+    key = key_of(pattern, operands)
     return x[key if ... in pattern else (*key, ...)]  # with an ellipsis, even one item comes as an array
 
 
@@ -43,7 +43,7 @@ def setitem(xp: Module, x: Array, value: Any, *operands: Any, pattern: tuple[Any
         out = x.copy()
     elif out is not x:
         xp.copyto(out, x)
-    out[_key(pattern, [index.copy() if index is out else index for index in operands])] = value
+    out[key_of(pattern, [index.copy() if index is out else index for index in operands])] = value
     return out
 
 

@@ -18,6 +18,7 @@ class Kernel:
     writes_out: bool = False  # accepts `out=`, a C-ordered array of the output's spec
     overwrites: int = 0  # `out` may be any of this many leading operands
     may_view: bool = False  # its result may need no memory of its own
+    never_copies: bool = False  # its view is kept as one, however small a part of the buffer it is
     cancellable: bool = True
     handles_failures: bool = False  # is given failed inputs, and passes them on itself
     per_component: bool = False  # on a parallel device it takes `component=`, which says where it runs

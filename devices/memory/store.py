@@ -16,11 +16,13 @@ class Store:
         self.values: dict[int, Any] = {}
         self.buffers: dict[int, Buffer] = {}
 
-    def put(self, id: int, value: Any, sources: Sequence[int] = (), *, on_host: bool = False) -> None:
-        """Keeps a result, which may be a view of the value of any id in `sources`."""
+    def put(
+        self, id: int, value: Any, sources: Sequence[int] = (), *, on_host: bool = False, copies: bool = True
+    ) -> None:
+        """Keeps a result, which may be a view of the value of any id in `sources`. It `copies` a small such view."""
         if type(value) is not Failure:
             root = value
-            if value.base is not None and is_worth_copying(value.nbytes, (root := root_of(value)).nbytes):
+            if value.base is not None and is_worth_copying(value.nbytes, (root := root_of(value)).nbytes) and copies:
                 value = root = value.copy()
             for source in sources:
                 if self.values.get(source) is root or (source in self.buffers and self.buffers[source].root is root):

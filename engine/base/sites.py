@@ -60,7 +60,7 @@ def issuing_frame(frame: FrameType) -> Any:
         return frame
     user: FrameType | None = frame
     while user is not None:
-        if _is_users((code := user.f_code).co_filename):
+        if is_users((code := user.f_code).co_filename):
             if user is not frame:
                 return _ThroughLibrary(user, frame)
             if len(user_code) >= _MAX_USER_CODE:
@@ -72,7 +72,7 @@ def issuing_frame(frame: FrameType) -> Any:
 
 
 @cache
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     return not (filename.startswith((_ENGINE, *_STANDARD_LIBRARY)) or _PACKAGE_FOLDERS & set(filename.split(os.sep)))
 
 

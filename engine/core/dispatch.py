@@ -1,6 +1,7 @@
 """The one point through which every op passes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from sys import _getframe
 from types import FrameType
 from typing import Any
@@ -23,7 +24,19 @@ _get_scope = current_scope.get
 _ABSENT: Any = NoOperand()
 
 
-def dispatcher(operator: Op | None = None) -> Callable[..., Any]:
+@dataclass(slots=True)
+class Handles:
+    """The objects that hold values for a family of callers: tensors, or the arrays of `eagre.numpy`."""
+
+    in_full: Callable[..., Any]  # takes the ops that have no plan yet, or need more than their record
+    attrs: tuple[tuple[str, Any], ...] = ()  # with which it plans them
+    # These classes are set by the modules that define them, which import this one.
+    operand: Any = None
+    result: Any = None
+    scalar_result: Any = None
+
+
+def dispatcher(handles: Handles, operator: Op | None = None) -> Callable[..., Any]:
     """Makes `apply` or, given an op, its operator's method: one that called `apply` would be 5 percent slower."""
     depth = 2 if operator is None else 1  # how many frames up the user's line is, at least
 
@@ -40,16 +53,16 @@ def dispatcher(operator: Op | None = None) -> Callable[..., Any]:
         except ValueError:  # no Python code called the op's function
             frame = _getframe(depth - 1)
         if (scope := _get_scope()).interpreter is not None:
-            return _apply_in_full(op, first, second, others, attrs, frame)
+            return handles.in_full(op, first, second, others, attrs, frame)
         if (code := id(frame.f_code)) not in user_code:
             code = id((frame := issuing_frame(frame)).f_code)
         # Locals hold the inputs' values, so that no other thread frees one before the record is in the log.
-        if isinstance(first, Tensor):
+        if isinstance(first, handle := handles.operand):
             source = _held = first._value
             kind1, operand1 = source.kind, source.id
         else:
             kind1, operand1 = type(first), first
-        if isinstance(second, Tensor):
+        if isinstance(second, handle):
             source = second._value
             kind2, operand2 = source.kind, source.id
         else:
@@ -60,13 +73,15 @@ def dispatcher(operator: Op | None = None) -> Callable[..., Any]:
             key += kinds
         if attrs:
             key += tuple(attrs.items())
+        elif handles.attrs:
+            key += handles.attrs
         try:
             runtime = source.runtime
             plan = runtime.plans[key]
         except (KeyError, TypeError, UnboundLocalError):  # a new plan, a traced value or attribute, or no tensor
             plan = None
         if plan is None or plan.kind is None:
-            return _apply_in_full(op, first, second, others, attrs, frame)
+            return handles.in_full(op, first, second, others, attrs, frame)
         sender = runtime.sender
         if len(sender.log) > sender.log_limit:
             sender.wake_or_wait()
@@ -75,15 +90,12 @@ def dispatcher(operator: Op | None = None) -> Callable[..., Any]:
             record += operands
         elif second is _ABSENT:
             record = record[:-1]
-        tensor = _new(Tensor)
+        tensor = _new(handles.scalar_result if plan.is_scalar else handles.result)
         tensor._value = new_value(source.context, runtime, plan.kind, record)
         sender.log.append(record)  # before this the op does not exist, and after it nothing can undo it
         return tensor
 
     return apply
-
-
-apply = dispatcher()
 
 
 def _split(operands: Sequence[Any]) -> tuple[list[Any], tuple[Kind | type, ...], tuple[Any, ...]]:
@@ -150,3 +162,7 @@ def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str
     plan = plan_for(runtime, op, kinds, attrs, scope, frame)
     outputs = [Tensor._around(value) for value in eager.run(owner, op, plan, inputs)]
     return outputs if op.count else outputs[0]
+
+
+TENSORS = Handles(_apply_in_full)
+apply = dispatcher(TENSORS)

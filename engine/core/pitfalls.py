@@ -69,10 +69,10 @@ def warn_if_differentiated(value: Value) -> None:
         )
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """At the user's line."""
     frame: Any = sys._getframe()
     issuer, level = frame_outside(frame), 1
     while frame is not issuer:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

@@ -50,7 +50,7 @@ class Beside(NamedTuple):
 
 
 class Plan:
-    __slots__ = ("code", "issuer", "kind", "kinds", "moves", "queue", "queue_index", "step", "synchronous")
+    __slots__ = ("code", "is_scalar", "issuer", "kind", "kinds", "moves", "queue", "queue_index", "step", "synchronous")
 
     step: Step
     code: bytes  # the step, encoded only for an eager op: a trace has no use for it
@@ -58,6 +58,7 @@ class Plan:
     queue_index: int
     kinds: list[Kind]  # of the outputs
     kind: Kind | None  # of the only output, if running the op takes nothing but its record
+    is_scalar: bool  # whether that output has rank 0
     moves: dict[int, bool]  # the operands that are on other devices, and whether to warn of each
     synchronous: bool
     issuer: CodeType  # kept alive because its id is in the plan's key
@@ -144,6 +145,7 @@ def make_plan(
     plan.synchronous = options.synchronous or scope.synchronous
     plain = not (plan.moves or plan.synchronous or options.log_device_placement or op.count or op.host_data)
     plan.kind = plan.kinds[0] if plain else None
+    plan.is_scalar = plain and outputs[0].shape == ()
     return plan
 
 

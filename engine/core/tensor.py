@@ -39,7 +39,9 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
             self._is_view = False
         return self._update(op, other)
 
-    forward = update_wrapper(dispatch.dispatcher(op), reflected, assigned=())  # only to take its signature
+    forward = update_wrapper(
+        dispatch.dispatcher(dispatch.TENSORS, op), reflected, assigned=()
+    )  # only to take its signature
     return forward, reflected, in_place
 
 
@@ -388,7 +390,7 @@ class Tensor(TensorBase):
 
 
 Tensor.__module__ = "eagre"
-dispatch.Tensor = Tensor
+dispatch.Tensor = dispatch.TENSORS.operand = dispatch.TENSORS.result = dispatch.TENSORS.scalar_result = Tensor
 Axes: TypeAlias = int | Sequence[int] | Tensor
 
 

@@ -29,6 +29,16 @@ class Explanation(Protocol):
     def __contains__(self, part: str) -> bool: ...
 
 
+class DeviceArray:
+    """An array or scalar of `eagre.numpy`, as the layers below that see it."""
+
+    __slots__ = ()
+
+    def _tensor(self) -> Any:
+        """Its present items, as a tensor."""
+        raise NotImplementedError
+
+
 class TensorBase:
     __slots__ = ("__dict__", "__weakref__", "_value")
 

@@ -12,6 +12,7 @@ from eagre.engine.base.op import Op
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.eager import Stored
 from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.ops import arguments, joining, numerics
 from eagre.engine.ops.arguments import Device
 from eagre.engine.runtime.context import context
@@ -33,6 +34,8 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: Device = None, cop
 
     Python floats become `float32` and ints `int32` (`int64` if they must); NumPy data keeps its dtype.
     """
+    if isinstance(obj, DeviceArray):
+        obj = obj._tensor()
     dtype = arguments.optional_dtype(dtype, obj)
     if isinstance(obj, Tensor):
         return _converted(obj, dtype, device, copy)

@@ -99,7 +99,7 @@ def _items(pattern: tuple[Any, ...], operands: Sequence[Spec], rank: int) -> lis
     return [rank - used if item is ... else item for item in (items if ... in pattern else [*items, ...])]
 
 
-def _indexed_shape(shape: Shape, pattern: tuple[Any, ...], operands: Sequence[Spec]) -> Shape:
+def indexed_shape(shape: Shape, pattern: tuple[Any, ...], operands: Sequence[Spec]) -> Shape:
     items, sizes = _items(pattern, operands, len(shape)), iter(shape)
     result: list[int | None] = []
     arrays: list[Shape] = []  # the shapes of the array indices, which broadcast together
@@ -137,11 +137,11 @@ def _array_index_shape(index: Spec, sizes: list[int | None]) -> Shape:
 
 
 def _getitem(x: Spec, *operands: Spec, pattern: tuple[Any, ...]) -> Spec:
-    return Spec(x.dtype, _indexed_shape(x.shape, pattern, operands))
+    return Spec(x.dtype, indexed_shape(x.shape, pattern, operands))
 
 
 def _setitem(x: Spec, value: Spec, *operands: Spec, pattern: tuple[Any, ...]) -> Spec:
-    target = _indexed_shape(x.shape, pattern, operands)
+    target = indexed_shape(x.shape, pattern, operands)
     rules.check_broadcasts_to(value.shape, (1,) * (value.ndim - len(target)) + target)
     return x
 

@@ -51,7 +51,9 @@ class ParallelDevice:
         return f"<eagre.ParallelDevice {described(self._group)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a ParallelDevice belongs to its context and cannot be pickled; pass parallel.components or len(parallel)")
+        raise TypeError(
+            "a ParallelDevice belongs to its context and cannot be pickled; pass parallel.components or len(parallel)"
+        )
 
     def __enter__(self) -> Self:
         outer = scope.current_scope.get()

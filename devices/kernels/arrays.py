@@ -1,0 +1,204 @@
+"""The kernels of `eagre.numpy`: seeing a value through a view, writing into one, and calling a NumPy function.
+
+A view's offset and strides count the bytes of its value in C order.
+"""
+
+import importlib
+import operator
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.kernels import gpu
+from eagre.devices.kernels.indexing import key_of
+from eagre.devices.kernels.registry import Array, Kernel, Module
+from eagre.devices.protocol import numpy_calls
+from eagre.devices.protocol.numpy_calls import Call, Layout, Node, Result
+
+# CuPy has these with NumPy's meaning and errors. A GPU runs all others in NumPy, on a copy in its node's memory.
+_IN_CUPY = frozenset(
+    """all amax amin any argmax argmin concatenate cumprod cumsum dot einsum getitem hstack max mean min ones ones_like
+    outer prod roll stack std sum tensordot var vdot vstack where zeros zeros_like clip copy astype matmul
+    fft fft2 fftn ifft ifft2 ifftn irfft rfft norm""".split()  # noqa: SIM905
+)
+_CUPY_KEYWORDS = frozenset({"axis", "dtype", "keepdims", "pattern"})
+
+
+def _seen(xp: Module, x: Array, layout: Layout, offset: int) -> Array:
+    dtype, shape, strides = layout
+    if 0 in shape:
+        return xp.empty(shape, dtype)
+    x = xp.asarray(x, order="C")
+    return (
+        xp.ndarray(shape, dtype, x, offset, strides) if xp is np else xp.ndarray(shape, dtype, x.data + offset, strides)
+    )
+
+
+def view(xp: Module, x: Array, offset: int, *, layout: Layout) -> Array:
+    seen = _seen(xp, x, layout, offset)
+    return seen if xp is np else seen.copy()  # CuPy's has no `base`, by which the store knows what shares memory
+
+
+def copy_view(xp: Module, x: Array, offset: int, *, layout: Layout, out: Array = None) -> Array:
+    return _writable(xp, _seen(xp, x, layout, offset), out)
+
+
+def _writable(xp: Module, x: Array, out: Array) -> Array:
+    if out is None:
+        return x.copy()
+    if out is not x:
+        xp.copyto(out, x)
+    return out
+
+
+def write(
+    xp: Module,
+    x: Array,
+    value: Any,
+    offset: int,
+    value_offset: int,
+    *indices: Any,
+    layout: Layout,
+    value_layout: Layout | None,
+    pattern: tuple[Any, ...],
+    out: Array = None,
+) -> Array:
+    out = _writable(xp, x, out)
+    if value_layout is not None:
+        value = _seen(xp, value, value_layout, value_offset)
+    if type(value) is xp.ndarray:
+        if xp.may_share_memory(value, out):  # or the result would depend on whether `x` was donated
+            value = value.copy()
+        if value.dtype.kind == "c" and layout[0].kind in "iuf":  # the caller has been warned
+            value = value.real
+        if xp is np and not value.ndim:  # as a scalar it is refused if it does not fit
+            value = value[()]
+    target = _seen(xp, out, layout, offset)
+    target[_key(target, pattern, [index.copy() if index is out else index for index in indices])] = value
+    return out
+
+
+def _key(x: Array, pattern: tuple[Any, ...], indices: Any) -> tuple[Any, ...]:
+    return key_of(pattern, indices if type(x) is np.ndarray else gpu.checked_indices(x, pattern, indices))
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    "getitem": lambda x, *indices, pattern: x[_key(x, pattern, indices)],
+    "scalar_power": operator.pow,  # it does not always round as the ufunc does
+}
+
+
+@cache
+def function_named(xp: Module, name: str) -> Callable[..., Any]:
+    """Such as "linalg.solve", "add.reduce" or "ndarray.sum"."""
+    return _OWN.get(name) or reduce(getattr, name.split("."), xp)  # type: ignore[return-value, arg-type]
+
+
+@cache
+def generator(kind: str, bits: str) -> Any:
+    """A generator whose state is set for each draw, since making one takes longer than most draws."""
+    random = importlib.import_module("numpy.random")
+    return getattr(random, kind)(getattr(random, bits)(0))
+
+
+def state_of(rng: Any) -> Array:
+    """A generator's state as a value."""
+    is_legacy = isinstance(rng, np.random.RandomState)
+    return _pickled(np.random.RandomState.get_state(rng, legacy=False) if is_legacy else rng.bit_generator.state)
+
+
+def set_state(rng: Any, state: Array) -> Any:
+    if isinstance(rng, np.random.RandomState):
+        np.random.RandomState.set_state(rng, pickle.loads(state))
+    else:
+        rng.bit_generator.state = pickle.loads(state)
+    return rng
+
+
+def _pickled(thing: Any) -> Array:
+    return np.frombuffer(pickle.dumps(thing, 5), np.uint8).copy()
+
+
+def numpy_call(xp: Module, *operands: Any, call: Call, out: Array = None) -> Any:
+    if xp is np or _suits_cupy(call):
+        outputs = _outputs(xp, operands, call, out)
+    else:
+        on_host = [x.get() if type(x) is xp.ndarray else x for x in operands]
+        outputs = [xp.asarray(x) for x in _outputs(np, on_host, call, None)]
+    return outputs if len(outputs) != 1 else outputs[0]
+
+
+def _suits_cupy(call: Call) -> bool:
+    name = call.function.removeprefix("ndarray.").removeprefix("fft.").removeprefix("linalg.")
+    is_plain = call.result is not None and not call.written and _CUPY_KEYWORDS.issuperset(call.template.keywords)
+    return is_plain and name in _IN_CUPY
+
+
+def _outputs(xp: Module, operands: Any, call: Call, out: Array) -> list[Array]:
+    written = [_writable(xp, x, out) for x in operands[: call.written]]
+    supply, arrays, generators = iter(operands[call.written :]), [], []
+
+    def argument(node: Node) -> Any:
+        if node[0] == "array":
+            _, dtype, shape, strides, slot = node
+            x = next(supply) if slot is None else written[slot]
+            x = (
+                xp.asarray(x, order="C").view()
+                if strides is None
+                else _seen(xp, x, (dtype, shape, strides), next(supply))
+            )
+            if slot is None and xp is np:
+                x.setflags(False)  # values never change
+            arrays.append(x)
+            return x
+        if node[0] == "generator":
+            generators.append(set_state(generator(*node[1:]), written[0]))
+            return generators[0]
+        return node[1](next(supply)) if node[0] == "number" else next(supply)[()]
+
+    args, kwargs = call.template.filled(argument)
+    function = function_named(xp, call.function)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if call.result is not None:
+            report, new = [], list(_new_arrays(xp, call.result, call.result.tree, function(*args, **kwargs)))
+        else:
+            try:
+                with np.errstate(**call.errors or {}):
+                    returned = function(*args, **kwargs)
+            except Exception as error:  # the caller is waiting, and raises it
+                report, new = [_pickled(error)], []
+            else:
+                result = numpy_calls.described(returned, arrays)._replace(warnings=tuple(w.message for w in caught))  # type: ignore[misc]
+                report, new = [_pickled(result)], list(_new_arrays(xp, result, result.tree, returned))
+    written[: len(generators)] = map(state_of, generators)
+    outputs = report + written + new
+    # Until it has the report, the caller can only guess the number of outputs.
+    return outputs[: len(call.specs)] + [xp.empty(0) for _ in call.specs[len(outputs) :]]
+
+
+def _new_arrays(xp: Module, result: Result, node: Node, returned: Any) -> Iterator[Array]:
+    if node[0] == "new":
+        output = result.outputs[node[1]]
+        array = xp.asarray(returned) if xp is np else returned.astype(output.dtype, copy=False)
+        yield xp.asarray(array if output.order is None else array.transpose(output.order), order="C")
+    elif node[0] == "sequence":
+        for item, part in zip(node[2], returned, strict=True):
+            yield from _new_arrays(xp, result, item, part)
+
+
+KERNELS = {
+    "view": Kernel(view, may_view=True, never_copies=True),
+    "copy_view": Kernel(copy_view, writes_out=True),
+    "write": Kernel(write, writes_out=True, overwrites=1),
+}
+_CALL, _CALL_IN_PLACE = Kernel(numpy_call), Kernel(numpy_call, writes_out=True, overwrites=1)
+
+
+def kernel_of(op: str, attrs: dict[str, Any]) -> Kernel | None:
+    if not op.startswith(numpy_calls.PREFIX) or (call := attrs.get("call")) is None:
+        return KERNELS.get(op)
+    return _CALL_IN_PLACE if call.written == len(call.specs) == 1 and call.specs[0].complete else _CALL

@@ -1,0 +1,134 @@
+"""A call of a NumPy function as plain data, so that one op can run any of them.
+
+Its arguments are a *template*: a tree of nodes, each a tuple that starts with one of these tags.
+
+    ("fixed", type, value)                  an argument that is part of the step
+    ("size", integer)                       the same, for an integer that may decide a result's shape
+    ("number", type)                        the op's next operand, which is a Python number
+    ("array", dtype, shape, strides, slot)  the next operand or, with strides, a view of it at the offset that follows
+    ("scalar", dtype)                       the next operand, as a NumPy scalar
+    ("generator", kind, bit generator)      a random generator, whose state is the first operand
+    ("sequence", type, nodes)               a list, a tuple or a slice
+
+The values that the call writes come first among both the operands and the outputs. An array with a `slot` is, or is a
+view of, the written value of that number. What the function returns is a tree too, of "fixed", "sequence" and these:
+
+    ("new", number)                                  one of the other outputs
+    ("same", number)                                 one of the array arguments
+    ("view", number, dtype, shape, strides, offset)  a view of one, at an offset from its first item
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from eagre.devices.protocol.dtypes import DType
+from eagre.devices.protocol.specs import Shape, Spec
+
+PREFIX = "numpy."  # of the op's name, which goes on with the function's
+Node: TypeAlias = tuple[Any, ...]
+Order: TypeAlias = tuple[int, ...] | None  # an array's axes, from the widest stride down; `None` for C order
+Layout: TypeAlias = tuple[DType, tuple[int, ...], tuple[int, ...]]  # a view's dtype, shape and strides
+
+_HELD = frozenset(map(np.dtype, "?bhilBHILefdFD"))
+
+
+class Template(NamedTuple):
+    nodes: tuple[Node, ...]
+    keywords: tuple[str, ...]  # of the last nodes
+
+    def filled(self, operand: Callable[[Node], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `operand(node)` for each node that stands for operands."""
+        values = [filled(node, operand) for node in self.nodes]
+        if not self.keywords:
+            return values, {}
+        count = len(self.keywords)
+        return values[:-count], dict(zip(self.keywords, values[-count:], strict=True))
+
+
+class Output(NamedTuple):
+    dtype: DType
+    shape: Shape
+    order: Order
+    is_scalar: bool
+
+    @property
+    def spec(self) -> Spec:
+        """Of its value, which has the axes in the order of their strides."""
+        return Spec(self.dtype, self.shape if self.order is None else tuple(self.shape[axis] for axis in self.order))
+
+
+class Result(NamedTuple):
+    tree: Node
+    outputs: tuple[Output, ...] = ()
+    warnings: tuple[Warning, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, as part of the op's look-up
+class Call:
+    """Without a `result`, the op's first output is a pickle of what the function returned or raised."""
+
+    function: str
+    template: Template
+    specs: tuple[Spec, ...]  # of the op's outputs
+    written: int
+    result: Result | None
+    errors: dict[str, Any] | None = None  # what to do about floating-point errors, as `numpy.geterr` gives it
+
+    def __repr__(self) -> str:
+        return f"{PREFIX}{self.function}"
+
+
+def is_held(array: Any) -> bool:
+    """Whether a device can hold this as it is: a plain array of numbers."""
+    return type(array) is np.ndarray and array.dtype in _HELD
+
+
+def filled(node: Node, leaf: Callable[[Node], Any]) -> Any:
+    tag = node[0]
+    if tag == "fixed" or tag == "size":
+        return node[-1]
+    if tag != "sequence":
+        return leaf(node)
+    kind, items = node[1], [filled(item, leaf) for item in node[2]]
+    return kind(items) if kind is list or kind is tuple else kind(*items)
+
+
+def leaves(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield from leaves(node[2]) if node[0] == "sequence" else [node]
+
+
+def order_of(array: Any) -> Order:
+    if array.flags.c_contiguous:
+        return None
+    order = tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
+    return None if order == tuple(range(array.ndim)) else order
+
+
+def address(array: Any) -> int:
+    return array.ctypes.data
+
+
+def described(returned: Any, arguments: Sequence[Any]) -> Result:
+    """What a function returned, given its array arguments."""
+    outputs: list[Output] = []
+
+    def node(item: Any) -> Node:
+        if isinstance(item, list | tuple):
+            return "sequence", type(item), tuple(map(node, item))
+        is_scalar = isinstance(item, np.generic)
+        if not is_held(np.asarray(item) if is_scalar else item):
+            return "fixed", type(item), item
+        for number, argument in enumerate(() if is_scalar else arguments):
+            if item is argument:
+                return "same", number
+        for number, argument in enumerate(() if is_scalar else arguments):
+            if np.may_share_memory(item, argument):
+                return "view", number, item.dtype, item.shape, item.strides, address(item) - address(argument)
+        outputs.append(Output(item.dtype, item.shape, order_of(item), is_scalar))
+        return "new", len(outputs) - 1
+
+    return Result(node(returned), tuple(outputs))

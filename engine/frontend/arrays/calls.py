@@ -1,0 +1,256 @@
+"""Runs any pure NumPy function as one op, which calls NumPy on the device.
+
+If the result can be predicted, the call returns at once. If not, it waits for the device's report of what the function
+returned or raised.
+"""
+
+import dis
+import pickle
+import sys
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.protocol.numpy_calls import Call, Node, Result, Template, filled, is_held, leaves
+from eagre.devices.protocol.specs import UNKNOWN, Spec
+from eagre.engine.base.sites import frame_outside
+from eagre.engine.core import pitfalls, reading
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.frontend.arrays import handles, host, prediction
+from eagre.engine.frontend.arrays.catalog import Function
+from eagre.engine.frontend.arrays.handles import Handle, HostOnly, current
+from eagre.engine.runtime import scope
+
+_MAX_CALLS = 4096
+_GUESSED_OUTPUTS = 4
+_STATE = Spec(np.dtype("uint8"), (None,))
+_FIXED = frozenset({type(None), type(...), bool, str, type(np._NoValue)})  # type: ignore[attr-defined]
+_CONVERTERS = frozenset({"asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "array", "require"})
+
+_calls: dict[tuple[Function, Template], Call] = {}
+
+
+class GeneratorState:
+    """The cell of a random generator whose state is on a device."""
+
+    def __init__(self, kind: str, bits: str, state: Tensor) -> None:
+        self.node, self._value, self._spec = ("generator", kind, bits), state._value, _STATE
+
+
+class _Arguments:
+    """A call's arguments, taken apart into a template and the op's operands."""
+
+    def __init__(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]) -> None:
+        self.function = function
+        self.cells: list[Any] = []  # that the call writes
+        self.operands: list[Any] = []
+        self.arrays: list[Handle] = []
+        self.numbers: list[Any] = []
+        self.is_predictable = function.is_predictable
+        if args and type(args[0]) is GeneratorState:
+            self.cells.append(args[0])
+        for array in written:
+            if not isinstance(array, Handle) or array._is_scalar:
+                raise HostOnly
+            cell = handles.prepare_write(array, "output array is read-only")
+            if not any(cell is other for other in self.cells):
+                self.cells.append(cell)
+        if self.cells:
+            self.operands += map(current, self.cells)
+        names, sizes = function.parameters, function.sizes
+        nodes = [self._node(x, names[min(at, len(names) - 1)] in sizes) for at, x in enumerate(args)]
+        if kwargs:
+            nodes += [self._node(x, name in sizes) for name, x in kwargs.items()]
+        self.template = Template(tuple(nodes), tuple(kwargs))
+
+    def _node(self, x: Any, is_size: bool) -> Node:
+        kind = type(x)
+        if isinstance(x, Handle):
+            return self._node(handles.read(x)[()], True) if is_size and x._is_scalar else self._array(x, is_size)
+        if kind is int:
+            return ("size", x) if is_size else ("fixed", int, x)
+        if kind in _FIXED:
+            if is_size and kind is str and self.function.name.startswith("histogram"):
+                self.is_predictable = False
+            return "fixed", kind, x
+        if kind is float or kind is complex or (isinstance(x, np.generic) and is_held(np.asarray(x))):
+            if is_size:
+                return ("size", int(x)) if isinstance(x, np.integer) else ("fixed", kind, x)
+            self.numbers.append(x if kind is float or kind is complex else x.item())
+            self.operands.append(self.numbers[-1])
+            return "number", kind
+        if kind is list or kind is tuple:
+            if len(x) > prediction.SMALL and not host.has_arrays(x):
+                return self._node(_as_numbers(x), is_size)
+            return "sequence", kind, tuple([self._node(item, is_size) for item in x])
+        if kind is slice:
+            return "sequence", kind, tuple([self._node(item, True) for item in (x.start, x.stop, x.step)])
+        if isinstance(x, np.dtype) or (kind is type and x.__module__ in ("builtins", "numpy")):
+            return "fixed", type, x
+        if kind is GeneratorState:
+            return x.node
+        if kind is range:
+            return self._node(np.asarray(x), is_size)
+        if isinstance(x, Tensor):
+            return self._array(handles.array_of(x), is_size)
+        if is_held(x):
+            return self._array(handles.uploaded(x), is_size)
+        raise HostOnly
+
+    def _array(self, x: Handle, is_size: bool) -> Node:
+        cell, slot = handles.cell_of(x), None
+        if is_size:
+            self.is_predictable = False
+        if self.cells:
+            slot = next((at for at, other in enumerate(self.cells) if other is cell), None)
+        if slot is None:
+            self.operands.append(current(cell))
+        if x._is_scalar:
+            return "scalar", x._spec.dtype
+        self.arrays.append(x)
+        if x._cell is not None:
+            layout, offset = handles.geometry(x)
+            self.operands.append(offset)
+            return "array", *layout, slot
+        dtype, shape = x._spec
+        return (
+            "array",
+            dtype,
+            x._layout.shape if None in shape and not self.function.takes_any_size else shape,
+            None,
+            slot,
+        )
+
+    def issue(self, call: Call) -> list[Tensor]:
+        if len(call.specs) == 1:
+            return [apply(self.function.ops[0], *self.operands, call=call)]
+        return apply(self.function.ops[1], *self.operands, call=call) if call.specs else []
+
+    def call_for(self, result: Result) -> Call:
+        specs = (*[cell._spec for cell in self.cells], *[output.spec for output in result.outputs])
+        return Call(self.function.name, self.template, specs, len(self.cells), result)
+
+    def finish(self, result: Result, outputs: list[Tensor]) -> Any:
+        """Gives the written cells their new values, and builds what the function returns."""
+        for warning in result.warnings:
+            pitfalls.warn(str(warning), type(warning))
+        for cell, output in zip(self.cells, outputs, strict=False):
+            handles.replace(cell, output)
+
+        def leaf(node: Node) -> Any:
+            if node[0] == "new":
+                output, tensor = result.outputs[node[1]], outputs[len(self.cells) + node[1]]
+                return handles.scalar_of(tensor) if output.is_scalar else handles.array_of(tensor, output.order)
+            array = self.arrays[node[1]]
+            return array if node[0] == "same" else handles.restrided(array, node[2:5], node[5])
+
+        return filled(result.tree, leaf)
+
+
+def _as_numbers(items: Any) -> Any:
+    try:
+        return np.asarray(items)
+    except ValueError:  # ragged, which some functions accept
+        raise HostOnly from None
+
+
+def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """On a device if it can be, and unless the data is all on the host."""
+    written = function.written(args, kwargs)
+    has_arrays = (args and isinstance(args[0], Handle)) or host.has_arrays([*args, *kwargs.values()])
+    if (has_arrays or (function.creates and not host.is_inside.get())) and not function.on_host:
+        try:
+            return on_device(function, args, kwargs, written)
+        except HostOnly:
+            pass
+    return host.call(function.real, args, kwargs, written, converts=function.name in _CONVERTERS)
+
+
+def on_device(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]) -> Any:
+    if not written:
+        return _run(_Arguments(function, args, kwargs, written))
+    with handles.writing:
+        return _run(_Arguments(function, args, kwargs, written))
+
+
+def _run(arguments: _Arguments) -> Any:
+    function, inside = arguments.function, scope.current_scope.get()
+    key = function, arguments.template
+    is_traced = inside.interpreter is not None and inside.interpreter.trace is not None
+    must_wait = not is_traced and (inside.synchronous or (function.name.startswith("linalg.") and _is_in_try()))
+    call = _calls.get(key) if arguments.is_predictable else None
+    if call is None and arguments.is_predictable:
+        result = prediction.predict(*key, arguments.numbers)
+        if result is None and is_traced:
+            result = prediction.probe(*key, arguments.numbers)
+        call = result and _remember(arguments, result)
+    if call is not None and call.result is not None and not must_wait:
+        return arguments.finish(call.result, arguments.issue(call))
+    if is_traced:
+        raise TypeError(
+            f"np.{function.name} cannot be traced here: its data decides the shape or type of what it returns. "
+            "Call it outside the traced function"
+        )
+    result, outputs = _reported(arguments)
+    call = _remember(arguments, result) if arguments.is_predictable else None
+    if inside.interpreter is not None:  # a gradient's rule needs to know what the outputs are
+        outputs = arguments.issue(call or arguments.call_for(result))
+    return arguments.finish(result, outputs)
+
+
+def _remember(arguments: _Arguments, result: Result) -> Call | None:
+    """The call, if its result holds no Python value, which the data would decide."""
+    fixed = [node[2] for node in leaves([result.tree]) if node[0] == "fixed" and node[2] is not None]
+    if any(isinstance(value, np.ndarray) for value in fixed):
+        raise HostOnly
+    if fixed:
+        return None
+    if len(_calls) >= _MAX_CALLS:
+        _calls.clear()
+    warnings = tuple(warning for warning in result.warnings if type(warning) is not RuntimeWarning)
+    return _calls.setdefault(
+        (arguments.function, arguments.template), arguments.call_for(result._replace(warnings=warnings))
+    )
+
+
+def _reported(arguments: _Arguments) -> tuple[Result, list[Tensor]]:
+    errors = np.geterr()
+    if {"call", "log"} & {*errors.values()}:  # the handler is in this process
+        raise HostOnly
+    count = _GUESSED_OUTPUTS
+    while True:
+        report, *outputs = arguments.issue(
+            _waiting_call(arguments.function, arguments.template, len(arguments.cells), count, *errors.items())
+        )
+        result = pickle.loads(reading.fetch([report._value])[0])
+        if isinstance(result, Exception):
+            raise result
+        specs = arguments.call_for(result).specs
+        if len(specs) <= len(outputs):
+            break
+        count = len(specs)
+    for output, spec in zip(outputs, specs, strict=False):
+        output._value.kind = output._value.kind.with_spec(output._value.runtime, spec)
+    return result, outputs
+
+
+@lru_cache(maxsize=1024)  # so that its plan is found again
+def _waiting_call(function: Function, template: Template, written: int, count: int, *errors: tuple[str, Any]) -> Call:
+    return Call(function.name, template, (UNKNOWN,) * (1 + count), written, None, dict(errors))
+
+
+def _is_in_try() -> bool:
+    """Whether the caller's line is in a `try`, as when Cholesky tests whether a matrix is positive definite."""
+    frame = frame_outside(sys._getframe())
+    return any(frame.f_lasti in span for span in _tried(frame.f_code))
+
+
+@lru_cache(maxsize=1024)
+def _tried(code: CodeType) -> list[range]:
+    """The stretches of bytecode that have a handler, other than that of a `with`."""
+    names = [dis.opname[byte] for byte in code.co_code[::2]]
+    handlers = [(entry, names[entry.target // 2 :]) for entry in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]
+    return [range(e.start, e.end) for e, ops in handlers if ops[0] == "PUSH_EXC_INFO" and ops[1] != "WITH_EXCEPT_START"]

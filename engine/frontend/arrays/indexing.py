@@ -1,0 +1,153 @@
+"""Indexing. Integers, slices, `None` and `...` make a view; an index that holds an array takes an op."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.kernels.indexing import OPERAND
+from eagre.engine.core.dispatch import apply
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.frontend.arrays import calls, catalog, handles, host, writes
+from eagre.engine.frontend.arrays.handles import Handle, view_of
+from eagre.engine.ops import indexing
+
+_BASIC = frozenset({int, slice, type(None), type(...)})
+_ALL = (None, None, None)
+_INVALID = (
+    "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean arrays are valid "
+    "indices"
+)
+
+
+def getitem(x: Handle, key: Any) -> Any:
+    if type(key) is slice:
+        return view_of(x, x._layout[key])
+    key = _normalized(x, key)
+    if _BASIC.issuperset(map(type, key)):
+        if ... in key:
+            return view_of(x, x._layout[key])
+        view = view_of(x, stand_in := x._layout[(*key, ...)])
+        return view if stand_in.ndim else handles.scalar_of(handles.tensor_of(view, copy=True))
+    if len(key) == 1 and _is_device_mask(mask := key[0]) and len(mask._spec.shape) == len(x._spec.shape) > 0:
+        if mask._spec.shape != x._spec.shape:
+            _check_mask(mask._layout.shape, x._layout.shape, 0)
+        return handles.array_of(apply(indexing.GETITEM, x._tensor(), mask._tensor(), pattern=(OPERAND,)))
+    x, pattern, indices = _split(x, key, keeps_masks=False)
+    return calls.on_device(catalog.function("getitem"), (x, *indices), {"pattern": pattern}, [])
+
+
+def setitem(x: Handle, key: Any, value: Any) -> None:
+    if type(value) in (list, tuple) and host.has_arrays(value):
+        value = calls.call(catalog.function("array"), (value, x._spec.dtype), {})
+    key = _normalized(x, key)
+    if _BASIC.issuperset(map(type, key)):
+        writes.assign(view_of(x, x._layout[key if ... in key else (*key, ...)]), value)
+    else:
+        x, pattern, indices = _split(x, key, keeps_masks=True)
+        writes.assign(x, value, pattern, [index._tensor() if isinstance(index, Handle) else index for index in indices])
+
+
+def _normalized(x: Handle, key: Any) -> tuple[Any, ...]:
+    """A tuple in which each item is basic, a host array, or an array on a device."""
+    key = key if isinstance(key, tuple) else (key,)
+    if _BASIC.issuperset(map(type, key)):
+        return key
+    key = tuple(map(_index, key))
+    scalars = [isinstance(item, Handle) and item._is_scalar and item._spec.dtype.kind != "b" for item in key]
+    others = [type(item) for item, is_scalar in zip(key, scalars, strict=True) if not is_scalar]
+    is_item = len(key) == len(x._spec.shape) and set(others) <= {int}
+    if _BASIC.issuperset(others) and not is_item:  # the result is a view, so it must wait to learn where
+        return tuple(operator.index(item) if is_scalar else item for item, is_scalar in zip(key, scalars, strict=True))
+    return key
+
+
+def _index(item: Any) -> Any:
+    if type(item) in _BASIC:
+        return item
+    if isinstance(item, Tensor):
+        item = handles.array_of(item)
+    elif isinstance(item, list | tuple) and host.has_arrays(item):
+        item = calls.call(catalog.function("array"), (item,), {})
+    if isinstance(item, Handle):
+        dtype, shape = item._spec
+        if dtype.kind == "b" and not shape:  # it adds an axis of size 0 or 1
+            return handles.read(item)
+    elif hasattr(item, "__index__") and not isinstance(item, bool | np.bool_ | np.ndarray):
+        return operator.index(item)
+    else:
+        is_array, item = isinstance(item, np.ndarray), np.asarray(item)
+        item = item if item.size or is_array else item.astype(np.intp)
+        dtype, shape = item.dtype, item.shape
+    if dtype.kind not in "biu":
+        raise IndexError("arrays used as indices must be of integer (or boolean) type" if shape else _INVALID)
+    return item
+
+
+def _is_device_mask(item: Any) -> bool:
+    return isinstance(item, Handle) and item._spec.dtype.kind == "b"
+
+
+def _width(item: Any) -> int:
+    """How many axes an item indexes."""
+    if item is None or item is ...:
+        return 0
+    return item.ndim if hasattr(item, "dtype") and item.dtype.kind == "b" else 1
+
+
+def _check_mask(mask: tuple[int, ...], shape: tuple[int, ...], first: int) -> None:
+    for axis, (given, size) in enumerate(zip(mask, shape[first:], strict=False), first):
+        if given != size and given:
+            raise IndexError(
+                f"boolean index did not match indexed array along axis {axis}; size of axis is {size} but size of "
+                f"corresponding boolean axis is {given}"
+            )
+
+
+def _check_bounds(indices: Any, size: int, axis: int) -> None:
+    for index in (np.min(indices), np.max(indices)) if np.size(indices) else ():
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
+
+
+def _split(x: Handle, key: tuple[Any, ...], *, keeps_masks: bool) -> tuple[Handle, tuple[Any, ...], list[Any]]:
+    """A view that has the key's slices and integers applied, and the pattern and operands of the rest."""
+    shape, used = x._layout.shape, sum(map(_width, key))
+    if used > len(shape):
+        raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {used} were indexed")
+    if sum(item is ... for item in key) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    slices, pattern, indices, axis = [slice(None)] * len(shape), [], [], 0
+    for item in key:
+        operands = []
+        if item is None or item is ... or type(item) is slice:
+            pattern.append(_ALL if type(item) is slice else item)
+            if type(item) is slice:
+                slices[axis] = item
+        elif type(item) is int:  # beside an array it still decides where the result's axes go
+            _check_bounds(item, shape[axis], axis)
+            slices[axis], operands = slice(item, item + 1 or None), [0]
+        elif item.dtype.kind != "b":
+            if not isinstance(item, Handle):
+                _check_bounds(item, shape[axis], axis)
+            operands = [item]
+        elif not item.ndim:
+            operands = [bool(item)]
+        else:
+            _check_mask(item.shape, shape, axis)
+            operands = [item] if keeps_masks and isinstance(item, Handle) else list(nonzero(item))
+        pattern += [OPERAND] * len(operands)
+        indices += [
+            handles.uploaded(index.astype(np.intp)) if isinstance(index, np.ndarray) else index for index in operands
+        ]
+        axis += len(shape) - used if item is ... else _width(item)
+    if any(part != slice(None) for part in slices):
+        x = view_of(x, x._layout[tuple(slices)])
+    return x, tuple(pattern), indices
+
+
+def nonzero(a: Any) -> Any:
+    """It does not wait for the number of items, as the generic op would."""
+    if isinstance(a, Handle) and a._spec.shape:
+        return tuple(map(handles.array_of, indexing.nonzero(a._tensor())))
+    return np.nonzero(handles.read(a) if isinstance(a, Handle) else a)

@@ -1,0 +1,222 @@
+"""The names of `eagre.numpy` and its submodules. Each is made from NumPy's own when it is first used."""
+
+import importlib
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from eagre.engine.base.blocks import Block, Changes
+from eagre.engine.core.tensor import Tensor
+from eagre.engine.frontend.arrays import calls, catalog, handles, host, indexing, ufuncs, views
+from eagre.engine.frontend.arrays.catalog import Function
+from eagre.engine.frontend.arrays.handles import Handle
+from eagre.engine.runtime import scope
+
+_MODULES = ("numpy", "numpy.fft", "numpy.lib.stride_tricks", "numpy.linalg")
+_ERRORS_THAT_WAIT = frozenset({"raise", "call", "log", "print"})
+
+_WRITTEN_OUT: dict[str, Callable[..., Any]] = {}
+
+
+def _instead_of(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The decorated function takes NumPy's function first, and then its arguments."""
+
+    def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
+        _WRITTEN_OUT.update(dict.fromkeys(names, implementation))
+        return implementation
+
+    return register
+
+
+def _generic(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return calls.call(function, args, kwargs)
+
+
+@_instead_of("empty", "empty_like")
+def _empty(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Zeros, since a replay after a failure must give the same bits."""
+    if "prototype" in kwargs:
+        kwargs["a"] = kwargs.pop("prototype")
+    result = calls.call(catalog.function(function.name.replace("empty", "zeros")), args, kwargs)
+    if isinstance(result, np.ndarray) and result.dtype == object:
+        result[...] = None
+    return result
+
+
+@_instead_of("asarray", "asanyarray")
+def _asarray(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return args[0] if len(args) == 1 and not kwargs and views.is_array(args[0]) else _generic(function, *args, **kwargs)
+
+
+@_instead_of("reshape")
+def _reshape(function: Function, a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Any:
+    return views.reshape(a, shape, order, copy) if views.is_array(a) else _generic(function, a, shape, order, copy=copy)
+
+
+@_instead_of("ravel")
+def _ravel(function: Function, /, a: Any, order: Any = "C") -> Any:
+    return views.ravel(a, order) if views.is_array(a) else _generic(function, a, order)
+
+
+@_instead_of("imag")
+def _imag(function: Function, /, val: Any) -> Any:
+    return views.imag(val) if views.is_array(val) else _generic(function, val)
+
+
+@_instead_of("unstack")
+def _unstack(function: Function, x: Any, /, *, axis: int = 0) -> Any:
+    if not views.is_array(x) or not x.ndim:
+        return _generic(function, x, axis=axis)
+    moved = views.call(catalog.function("moveaxis"), (x, axis, 0), {})
+    return tuple(moved[at] for at in range(len(moved)))
+
+
+@_instead_of("atleast_1d", "atleast_2d", "atleast_3d")
+def _at_least(function: Function, /, *arys: Any) -> Any:
+    results = tuple(views.call(function, (x if views.is_array(x) else _as_array(x),), {}) for x in arys)
+    return results[0] if len(results) == 1 else results
+
+
+def _as_array(x: Any) -> Any:
+    return calls.call(catalog.function("asanyarray"), (x,), {})
+
+
+@_instead_of("broadcast_arrays")
+def _broadcast_arrays(function: Function, /, *args: Any, subok: bool = False) -> Any:
+    arrays = [x if isinstance(x, np.ndarray) else _as_array(x) for x in args]
+    results = function.real(*views.stand_ins(arrays), subok=subok)
+    broadcast = partial(views.call, catalog.function("broadcast_to"))
+    return tuple(
+        theirs if not isinstance(x, Handle) else x if x.shape == theirs.shape else broadcast((x, theirs.shape), {})
+        for x, theirs in zip(arrays, results, strict=True)
+    )
+
+
+@_instead_of("shares_memory", "may_share_memory")
+def _shares_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> bool:
+    if not (isinstance(a, Handle) or isinstance(b, Handle)):
+        return function.real(a, b, *args, **kwargs)
+    have_one_cell = views.is_array(a) and views.is_array(b) and handles.cell_of(a) is handles.cell_of(b)
+    return have_one_cell and function.real(a._layout, b._layout, *args, **kwargs)
+
+
+@_instead_of("nonzero")
+def _nonzero(function: Function, /, a: Any) -> Any:
+    return indexing.nonzero(a) if isinstance(a, Handle) else _generic(function, a)
+
+
+@_instead_of("where")
+def _where(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return _nonzero(catalog.function("nonzero"), *args) if len(args) == 1 else _generic(function, *args, **kwargs)
+
+
+def _waiting(outer: scope.Scope, was_needed: bool) -> scope.Scope:
+    """An op must wait if NumPy's error state says that it may raise."""
+    is_needed = _needs_waiting()
+    return outer if is_needed == was_needed else scope.scope_of(outer.device, is_needed, outer.interpreter)
+
+
+def _needs_waiting() -> bool:
+    return not _ERRORS_THAT_WAIT.isdisjoint(np.geterr().values())
+
+
+@_instead_of("seterr")
+def _seterr(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    was_needed, old = _needs_waiting(), function.real(*args, **kwargs)
+    scope.current_scope.set(_waiting(scope.current_scope.get(), was_needed))
+    return old
+
+
+@wraps(np.errstate, updated=(), assigned=("__name__", "__qualname__", "__doc__"))
+def errstate(**kwargs: Any) -> Block[None]:
+    np.errstate(**kwargs)  # raises for a wrong keyword
+
+    def start(changes: Changes) -> None:
+        state, was_needed = np.errstate(**kwargs), _needs_waiting()
+        state.__enter__()
+        changes.undo_with(partial(state.__exit__, None, None, None))
+        changes.set(scope.current_scope, _waiting(scope.current_scope.get(), was_needed))
+
+    return Block(start)
+
+
+def _run(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs:
+        kwargs.pop("like", None)
+        kwargs.pop("overwrite_input", None)  # it only allows a function to leave its argument undefined
+        if (device := kwargs.pop("device", None)) not in (None, "cpu"):
+            return _on_device(device, function, args, kwargs)
+    if args and isinstance(args[0], Tensor):
+        args = (handles.array_of(args[0]), *args[1:])
+    if function.name in _WRITTEN_OUT:
+        return _WRITTEN_OUT[function.name](function, *args, **kwargs)
+    if function.short_name in catalog.VIEWS:
+        return views.call(function, args, kwargs)
+    if function.name in catalog.METADATA:
+        return function.real(*views.stand_ins(args), **{name: views.stand_ins(x) for name, x in kwargs.items()})
+    return calls.call(function, args, kwargs)
+
+
+def _on_device(device: Any, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with scope.device(device):
+        result = _run(function, args, kwargs)
+    return result.to_device(device) if isinstance(result, Handle) and result.device != device else result
+
+
+@cache
+def wrapped(name: str) -> Callable[..., Any]:
+    """Our version of a NumPy function or method, by its name below `numpy`."""
+    function = catalog.function(name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _run(function, args, kwargs)
+
+    call = wraps(function.real, updated=())(call)
+    call.__module__, _, call.__qualname__ = f"eagre.numpy.{name}".rpartition(".")
+    return call
+
+
+class _IndexTrick:
+    """`np.r_` and its kin."""
+
+    def __init__(self, name: str) -> None:
+        self._function, self.__doc__ = catalog.function(f"{name}.__getitem__"), getattr(np, name).__doc__
+
+    def __getitem__(self, key: Any) -> Any:
+        return calls.call(self._function, (key,), {})
+
+
+def member(module: str, name: str) -> Any:
+    """What `eagre.<module>.<name>` is. NumPy's types, constants and remaining submodules are its own."""
+    if name.startswith("_") and name != "__version__":
+        raise AttributeError(f"module 'eagre.{module}' has no attribute {name!r}")
+    real = getattr(importlib.import_module(module), name)
+    if isinstance(real, np.ufunc):
+        return ufuncs.wrapped(real)
+    if name in ("c_", "mgrid", "ogrid", "r_"):
+        return _IndexTrick(name)
+    if not callable(real) or isinstance(real, type | ModuleType) or name == "test":
+        return real
+    if module == "numpy.testing":
+        return wraps(real)(lambda *args, **kwargs: host.call(real, args, kwargs, uploads=False))
+    return wrapped(f"{module}.{name}".removeprefix("numpy."))
+
+
+def exports(
+    module: str, names: dict[str, Any], find: Callable[[str], Any] | None = None
+) -> tuple[list[str], Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__all__`, `__getattr__` and `__dir__` of `eagre.<module>`, whose globals are `names`."""
+    real = importlib.import_module(module)
+    listed = [name for name in getattr(real, "__all__", dir(real)) if not name.startswith("_")]
+    found = find or partial(member, module)
+    return listed, lambda name: names.setdefault(name, found(name)), lambda: sorted({*listed, *names})
+
+
+def call_for_numpy(real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A real NumPy function was given one of our arrays."""
+    if real.__module__ in _MODULES:
+        return member(real.__module__, real.__name__)(*args, **kwargs)
+    return host.call(real, args, kwargs, [kwargs.get("out")])

@@ -1,0 +1,107 @@
+"""The functions that return views. NumPy runs them on stand-ins, and they issue no op."""
+
+from typing import Any
+
+import numpy as np
+
+from eagre.devices.protocol.numpy_calls import address, is_held
+from eagre.engine.frontend.arrays import calls, catalog, handles, host, layouts
+from eagre.engine.frontend.arrays.catalog import Function
+from eagre.engine.frontend.arrays.handles import Handle, HostOnly
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, Handle) and not x._is_scalar
+
+
+def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The first argument is the array, and the others are plain."""
+    if not args and function.parameters[0] in kwargs:
+        args = (kwargs.pop(function.parameters[0]),)
+    if not args or not is_array(x := args[0]):
+        return calls.call(function, args, kwargs)
+    stand_in = x._layout
+
+    def wrapped(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return type(item)(map(wrapped, item))
+        if isinstance(item, np.generic):  # such as `flip` makes of an array of rank 0
+            return x[()]
+        if not is_held(item):
+            raise HostOnly
+        if item is stand_in:
+            return x
+        if item.base is stand_in.base:
+            return handles.view_of(x, item)
+        layout, distance = (item.dtype, item.shape, item.strides), address(item) - address(stand_in)
+        return handles.restrided(x, layout, distance, writeable=item.flags.writeable)
+
+    plain = (
+        host.call(lambda *args, **kwargs: (args, kwargs), args[1:], kwargs, uploads=False)
+        if args[1:] or kwargs
+        else ((), {})
+    )
+    try:
+        return wrapped(function.real(stand_in, *plain[0], **plain[1]))
+    except HostOnly:
+        return host.call(function.real, args, kwargs)
+
+
+def copied(x: Handle, order: Any = "C") -> Any:
+    """In C order a copy of a whole array is free, since values never change."""
+    if order == "C" or (order == "K" and x._cell is None):
+        return handles.array_of(handles.tensor_of(x, copy=True))
+    return calls.call(catalog.function("ndarray.copy"), (x, order), {})
+
+
+def reshape(x: Handle, shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
+    stand_in = x._layout
+    if isinstance(shape, Handle):
+        shape = handles.read(shape)
+    try:
+        reshaped = stand_in.reshape(shape, order=order, copy=False)
+    except ValueError:
+        layouts.dense(x._spec._replace(shape=(stand_in.size,))).reshape(shape, order=order)  # raises if it cannot be
+        if copy is False:
+            raise
+    else:
+        if not copy:
+            return handles.view_of(x, reshaped)
+    order = "F" if _is_fortran(stand_in, order) else "C"
+    return reshape(copied(x, order), shape, order)
+
+
+def _is_fortran(stand_in: Any, order: Any) -> bool:
+    return order in ("F", "f") or (order in ("A", "a") and stand_in.flags.fnc)
+
+
+def ravel(x: Handle, order: Any = "C", *, copy: bool = False) -> Any:
+    """Unlike `reshape`, it gives a view only of items that lie one after another."""
+    stand_in = x._layout
+    if order in ("K", "k"):
+        axes = sorted(range(stand_in.ndim), key=lambda axis: -abs(stand_in.strides[axis]))
+        stand_in = stand_in.transpose(axes)
+    else:
+        np.empty(0).ravel(order)  # raises if it is no order
+        stand_in = stand_in.T if _is_fortran(stand_in, order) else stand_in
+    view = handles.view_of(x, stand_in)
+    if stand_in.flags.c_contiguous and not copy:
+        return reshape(view, -1)
+    flat = reshape(copied(view), -1)
+    flat._base = None
+    return flat
+
+
+def imag(x: Handle) -> Any:
+    if x._spec.dtype.kind == "c":
+        return handles.view_of(x, x._layout.imag)
+    zeros = calls.call(catalog.function("zeros_like"), (x,), {})
+    zeros.setflags(write=False)
+    return zeros
+
+
+def stand_ins(thing: Any) -> Any:
+    """For the functions that look at no item."""
+    if isinstance(thing, Handle):
+        return thing._layout[()] if thing._is_scalar else thing._layout
+    return type(thing)(map(stand_ins, thing)) if type(thing) in (list, tuple) and host.has_arrays(thing) else thing

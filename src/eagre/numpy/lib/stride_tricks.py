@@ -1,0 +1,10 @@
+"""`numpy.lib.stride_tricks` for arrays on devices."""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from eagre.engine.frontend.arrays.namespace import exports as _exports
+
+if _TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
+    from numpy.lib.stride_tricks import *  # noqa: F403
+else:
+    __all__, __getattr__, __dir__ = _exports("numpy.lib.stride_tricks", globals())
