@@ -13,6 +13,7 @@ from eagre.engine.base.sites import issuing_frame, user_code
 from eagre.engine.core import eager
 from eagre.engine.core.operands import keeping_digits
 from eagre.engine.core.planning import Late, NoOperand, plan_for
+from eagre.engine.core.tensor_base import DeviceArray, unwrapped
 from eagre.engine.runtime.context import context, current_context
 from eagre.engine.runtime.scope import current_scope
 from eagre.engine.runtime.value import Kind, Value, new_value
@@ -117,6 +118,10 @@ def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str
     """Converts the operands, and hands the op to an interpreter or plans it."""
     scope = _get_scope()
     operands = () if first is _ABSENT else (first,) if second is _ABSENT else (first, second, *others)
+    for operand in operands:
+        if isinstance(operand, DeviceArray):
+            operands = tuple(map(unwrapped, operands))
+            break
     if attrs and (late := [name for name, value in attrs.items() if isinstance(value, Tensor)]):
         operands += tuple(attrs[name] for name in late)
         attrs = attrs | dict.fromkeys(late, Late())

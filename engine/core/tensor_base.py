@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -29,14 +29,85 @@ class Explanation(Protocol):
     def __contains__(self, part: str) -> bool: ...
 
 
+class Form(Protocol):
+    """What an array or scalar is besides its items. It is hashable, and makes a new one of a tensor."""
+
+    @property
+    def order(self) -> tuple[int, ...] | None:
+        """The order in which the tensor has the array's axes, if not their own."""
+
+    def __call__(self, tensor: Any) -> Any: ...
+
+
 class DeviceArray:
-    """An array or scalar of `eagre.numpy`, as the layers below that see it."""
+    """An array or scalar of `eagre.numpy`, as the layers below that see it.
+
+    Its *cell* holds the current value, and is shared by all its views. A scalar claims to be of NumPy's class, so
+    `isinstance` must ask for this class before `np.generic` or `float`.
+    """
 
     __slots__ = ()
+
+    _is_scalar: bool
+
+    @property
+    def _spec(self) -> Spec:
+        raise NotImplementedError
 
     def _tensor(self) -> Any:
         """Its present items, as a tensor."""
         raise NotImplementedError
+
+    def _whole(self) -> Any:
+        """Its cell's value, as a tensor."""
+        raise NotImplementedError
+
+    def _taken_apart(self, *, keeps_order: bool = True) -> tuple[Any, Form]:
+        """Its present items and its form, from which a transformation makes the array that it hands on."""
+        raise NotImplementedError
+
+    def _write_back(self, tensor: Any) -> None:
+        """Assigns new items, which are in the order that `_taken_apart` kept."""
+        raise NotImplementedError
+
+    def _located(self) -> tuple[Any, Callable[[Any], Any]]:
+        """Its cell, and a function that takes the same view of another cell, or of an array with that cell's items."""
+        raise NotImplementedError
+
+    def _overlaps(self, other: Any) -> bool:
+        """Whether it shares items with an array or a cell."""
+        raise NotImplementedError
+
+    def _adopted(self, thing: Any) -> Any:
+        """Numbers on the host become an array or scalar in this one's context. Anything else stays as it is."""
+        raise NotImplementedError
+
+    def _scalar_of(self, tensor: Any) -> Any:
+        """A new scalar, which has nothing else to do with this array."""
+        raise NotImplementedError
+
+    def _text(self, deadline: Deadline) -> str:
+        """Its `repr`, within a time limit."""
+        raise NotImplementedError
+
+    def _repr_mimebundle_(self, **selection: Any) -> dict[str, str]:
+        return hooks.display.array_bundle(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """For IPython, which would otherwise wait for the `repr` of each array in a list."""
+        for number, line in enumerate(self._repr_mimebundle_()["text/plain"].splitlines()):
+            if number:
+                printer.break_()
+            printer.text(line)
+
+
+def unwrapped(thing: Any) -> Any:
+    """The tensor of an array or scalar of `eagre.numpy`. Anything else stays as it is."""
+    return thing._tensor() if isinstance(thing, DeviceArray) else thing
+
+
+def first_array(things: Sequence[Any]) -> DeviceArray | None:
+    return next((thing for thing in things if isinstance(thing, DeviceArray)), None)
 
 
 class TensorBase:

@@ -16,6 +16,7 @@ from eagre.devices.protocol.dtypes import float16, float64, promote
 from eagre.devices.protocol.host_data import as_host_array, leaf_types
 from eagre.engine.base.ufuncs import OPS
 from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.ops import (
     data_types,
     elementwise,
@@ -116,7 +117,7 @@ def _array_equal(a1: TensorLike, a2: TensorLike) -> Tensor:
 
 def _wide(x: TensorLike) -> TensorLike:
     """Python's numbers in 64 bits, as NumPy reads them."""
-    return asarray(x) if any(issubclass(leaf, Tensor) for leaf in leaf_types(x)) else as_host_array(x, None, 64)
+    return asarray(x) if any(issubclass(leaf, Tensor | DeviceArray) for leaf in leaf_types(x)) else as_host_array(x, None, 64)
 
 
 def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:

@@ -26,6 +26,10 @@ _REDUCTIONS: dict[tuple[Any, str], Callable[..., Tensor]] = {
 _IN_PLACE = ".at", ".copyto", ".fill_diagonal", ".place", ".put", ".put_along_axis", ".putmask"
 
 
+class Lacking(TypeError):
+    """Tensors do not have a NumPy function, or not with these arguments."""
+
+
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     name = f"the ufunc {ufunc.__name__}{'' if method == '__call__' else '.' + method}"
     out, *more = options.pop("out", (None,))
@@ -36,7 +40,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: d
         )
     function = numpy_functions.UFUNCS.get(ufunc)
     if (ufunc, method) in _REDUCTIONS:
-        result = _call(name, _REDUCTIONS[ufunc, method], inputs, {"axis": 0} | options)
+        result = call_in_numpys_terms(name, _REDUCTIONS[ufunc, method], inputs, {"axis": 0} | options)
     elif function is None or method not in ("__call__", "outer"):
         raise _lacking(name)
     else:
@@ -45,7 +49,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: d
         if method == "outer":
             first, second = (in_64_bits(asarray, x) for x in inputs)
             inputs = first[(..., *[None] * second.ndim)], second
-        result = _call(name, function, inputs, options)
+        result = call_in_numpys_terms(name, function, inputs, options)
     return result if out is None else out._replace(result)
 
 
@@ -54,10 +58,11 @@ def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     if function not in numpy_functions.FUNCTIONS:
         raise _lacking(name)
     given = {key: value for key, value in kwargs.items() if key != "out" or value is not None}
-    return _call(name, numpy_functions.FUNCTIONS[function], args, given)
+    return call_in_numpys_terms(name, numpy_functions.FUNCTIONS[function], args, given)
 
 
-def _call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_in_numpys_terms(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """With NumPy's default dtypes."""
     args, kwargs = tuple(map(_as_numpy_means, args)), {key: _as_numpy_means(value) for key, value in kwargs.items()}
     try:
         return in_64_bits(function, *args, **kwargs)
@@ -76,5 +81,5 @@ def _as_numpy_means(argument: Any) -> Any:
 
 def _lacking(what: str) -> TypeError:
     if what.endswith(_IN_PLACE):  # an update of what was read would never reach the tensor
-        return TypeError(f"eagre does not implement {what}. Assign with t[index] = value, or use eg.scatter_add")
-    return TypeError(f"eagre does not implement {what}. To run it in NumPy, read the tensor first with np.asarray(t)")
+        return Lacking(f"eagre does not implement {what}. Assign with t[index] = value, or use eg.scatter_add")
+    return Lacking(f"eagre does not implement {what}. To run it in NumPy, read the tensor first with np.asarray(t)")

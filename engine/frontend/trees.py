@@ -6,13 +6,15 @@ from typing import Any
 from eagre.engine.base.deadlines import Deadline
 from eagre.engine.core import reading
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.tensor_base import unwrapped
 
 
 def get(tree: Any, timeout: float | None = None) -> Any:
-    """The same structure with each tensor read as a NumPy array, in one round trip for each device."""
+    """The same structure with each tensor or array read as a NumPy array, in one round trip for each device."""
     import optree  # on first use, to keep `import eagre` quick
 
     leaves, structure = optree.tree_flatten(tree)
+    leaves = list(map(unwrapped, leaves))
     positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     arrays = reading.fetch([leaves[position]._used_value() for position in positions], Deadline(timeout))
     for position, array in zip(positions, arrays, strict=True):

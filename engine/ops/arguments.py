@@ -9,6 +9,7 @@ import numpy as np
 from eagre.devices.protocol.dtypes import DType, as_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.tensor_base import DeviceArray, unwrapped
 from eagre.engine.runtime.context import DeviceRecord, context
 from eagre.engine.runtime.scope import current_scope
 
@@ -26,7 +27,9 @@ def integer(value: Any, name: str) -> int:
 
 def axis(value: Any) -> Any:
     """An int, `None`, or a tensor that the device will read."""
-    return value if value is None or type(value) is int or isinstance(value, Tensor) else integer(value, "an axis")
+    if value is None or type(value) is int:
+        return value
+    return unwrapped(value) if isinstance(value, Tensor | DeviceArray) else integer(value, "an axis")
 
 
 def axes(value: Any) -> Any:
@@ -38,9 +41,9 @@ def axes(value: Any) -> Any:
 
 def shape(value: Any) -> Any:
     """A tuple of ints, or a tensor that the device will read."""
-    if isinstance(value, Tensor):
-        return value
-    if isinstance(value, list | tuple) and any(isinstance(size, Tensor) for size in value):
+    if isinstance(value, Tensor | DeviceArray):
+        return unwrapped(value)
+    if isinstance(value, list | tuple) and any(isinstance(size, Tensor | DeviceArray) for size in value):
         return Tensor(value)
     return static_shape(value)
 

@@ -12,7 +12,7 @@ from eagre.engine.base.op import Op
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.eager import Stored
 from eagre.engine.core.tensor import Tensor, TensorLike
-from eagre.engine.core.tensor_base import DeviceArray
+from eagre.engine.core.tensor_base import DeviceArray, unwrapped
 from eagre.engine.ops import arguments, joining, numerics
 from eagre.engine.ops.arguments import Device
 from eagre.engine.runtime.context import context
@@ -34,8 +34,7 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: Device = None, cop
 
     Python floats become `float32` and ints `int32` (`int64` if they must); NumPy data keeps its dtype.
     """
-    if isinstance(obj, DeviceArray):
-        obj = obj._tensor()
+    obj = unwrapped(obj)
     dtype = arguments.optional_dtype(dtype, obj)
     if isinstance(obj, Tensor):
         return _converted(obj, dtype, device, copy)
@@ -43,8 +42,8 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: Device = None, cop
         return _upload(variants.as_variant_array(obj), device)
     if copy is False:
         raise ValueError("copy=False is impossible: host data must be copied to reach a device")
-    if isinstance(obj, list | tuple) and any(issubclass(found, Tensor) for found in host_data.leaf_types(obj)):
-        first = _first_tensor(obj)
+    if isinstance(obj, list | tuple) and _on_device(host_data.leaf_types(obj)):
+        first = unwrapped(_first_tensor(obj))
         with first._value.context.as_default():
             return _converted(_stacked(obj, dtype, first._spec.dtype), None, device, None)
     return _upload(host_data.as_host_array(obj, dtype, arguments.precision()), device)
@@ -69,9 +68,13 @@ def _stacked(item: Any, dtype: DType | None, beside: DType | None) -> Tensor:
     return _following(item, beside) if dtype is None else asarray(item, dtype=dtype)
 
 
+def _on_device(leaves: set[type]) -> bool:
+    return any(issubclass(found, Tensor | DeviceArray) for found in leaves)
+
+
 def _first_tensor(items: Sequence[Any]) -> Any:
     found = (_first_tensor(item) if isinstance(item, list | tuple) else item for item in items)
-    return next((item for item in found if isinstance(item, Tensor)), None)
+    return next((item for item in found if isinstance(item, Tensor | DeviceArray)), None)
 
 
 def _converted(x: Tensor, dtype: DType | None, device: Device, copy: bool | None) -> Tensor:
@@ -113,7 +116,7 @@ def assignable(value: TensorLike, dtype: DType | None) -> Tensor:
     if isinstance(value, Tensor):
         return value
     leaves = host_data.leaf_types(value)
-    if dtype is None or _suits(leaves, dtype) or any(issubclass(found, Tensor) for found in leaves):
+    if dtype is None or _suits(leaves, dtype) or _on_device(leaves):
         return _following(value, dtype)
     array = host_data.as_host_array(value, None, 64)  # floats on their way into integers keep their digits
     check_fits(array, dtype)
@@ -137,7 +140,7 @@ def fitted(value: TensorLike, dtype: DType) -> Tensor:
         return asarray(value, dtype=dtype)
     if isinstance(value, list | tuple) and _first_tensor(value) is not None:
         return joining.stack([fitted(part, dtype) for part in value])
-    if isinstance(value, Tensor):
+    if isinstance(value := unwrapped(value), Tensor):
         return numerics.checked_cast(value, dtype)
     return _upload(host_data.as_fitting_array(value, dtype), None)
 
@@ -146,6 +149,7 @@ def convert_to_matching(
     values: Sequence[TensorLike], allowed_dtypes: Sequence[Any], default: Any
 ) -> tuple[DType, list[Tensor]]:
     """The values as tensors of one dtype: their natural one if it is allowed, else `default`."""
+    values = list(map(unwrapped, values))
     precision = arguments.precision(*values)
     natural = tuple(value.dtype for value in values if isinstance(value, Tensor)) or tuple(
         host_data.as_host_array(value, None, precision).dtype for value in values

@@ -7,6 +7,7 @@ import numpy as np
 from eagre.devices.protocol import dtypes
 from eagre.devices.protocol.dtypes import WEAK_TYPES, DType, as_dtype, dtype_name
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.ops import arguments
 
 _KINDS = {
@@ -39,7 +40,7 @@ class IntegerInfo(NamedTuple):
 
 
 def _dtype_of(x: Any) -> DType:
-    return as_dtype(x.dtype if isinstance(x, Tensor | np.ndarray | np.generic) else x, arguments.precision())
+    return as_dtype(x.dtype if isinstance(x, Tensor | DeviceArray | np.ndarray | np.generic) else x, arguments.precision())
 
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> bool:

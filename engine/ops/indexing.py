@@ -14,6 +14,7 @@ from eagre.engine.base.op import Op
 from eagre.engine.base.rules import agree, axis_in, broadcast, product, resized
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.ops import arguments, creation
 
 
@@ -35,7 +36,7 @@ def split_key(key: Any, shape: Shape | None) -> tuple[tuple[Any, ...], list[Any]
             sizes = iter(())
             pattern.append(... if item is ... else OPERAND)
             if item is not ...:
-                operands.append(item if isinstance(item, Tensor) else _host_index(item))
+                operands.append(item if isinstance(item, Tensor | DeviceArray) else _host_index(item))
     return tuple(pattern), operands
 
 
@@ -50,7 +51,7 @@ def _slice(item: slice, size: int | None, operands: list[Any]) -> tuple[Any, ...
 def _bound(part: Any, operands: list[Any]) -> Any:
     if part is None or type(part) is int:
         return part
-    if isinstance(part, Tensor):
+    if isinstance(part, Tensor | DeviceArray):
         operands.append(part)
         return OPERAND
     return arguments.integer(part, "a slice's bound")

@@ -11,6 +11,7 @@ from eagre.engine.base.op import Op
 from eagre.engine.base.rules import broadcast, same
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import unwrapped
 from eagre.engine.ops import arguments, elementwise
 from eagre.engine.ops.arguments import Device
 
@@ -36,6 +37,7 @@ ASTYPE = Op("astype", _astype, any_rank=True)
 
 def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: Device = None) -> Tensor:
     """`x` cast to a dtype. With `copy=False`, `x` itself if there is nothing to change."""
+    x = unwrapped(x)
     dtype = as_dtype(dtype, arguments.precision(x))
     known = x._spec.dtype if isinstance(x, Tensor) else None
     if device is None and type(x) is Tensor and known is not None and known == dtype:

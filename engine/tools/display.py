@@ -1,6 +1,7 @@
 """How tensors show themselves, as text and as HTML. Showing waits only briefly, and never raises."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,11 +16,14 @@ from eagre.engine.client.queues import Group
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.ops.indexing import GETITEM
 from eagre.engine.runtime.requests import control
 from eagre.engine.runtime.scope import entered
 from eagre.engine.runtime.value import Value
 from eagre.engine.transforms.parallel import ops
+
+_Show = Callable[[Tensor, Deadline], str]
 
 _TIMEOUT_SECONDS = 1.0
 _SHORT_WAIT_SECONDS = 0.02
@@ -59,9 +63,23 @@ class Snapshot(NamedTuple):
         return {"text/plain": self.text(), "text/html": html.document(self.markup())}
 
 
-def snapshot(tensor: Tensor) -> Snapshot:
+def array_bundle(array: DeviceArray) -> dict[str, str]:
+    """An array of `eagre.numpy` shows NumPy's text if it is ready, and otherwise its state, as a tensor does."""
+
+    def items(whole: Tensor, deadline: Deadline) -> str:
+        if not whole._spec.complete:
+            whole.wait(deadline.remaining())
+        return array._text(deadline)
+
+    shot = snapshot(array._whole(), items)
+    if shot.state == "ready":
+        return {"text/plain": shot.body}
+    return shot._replace(kind=type(array).__name__, spec=str(array._spec)).bundle()
+
+
+def snapshot(tensor: Tensor, show: _Show | None = None) -> Snapshot:
     try:
-        state, body = _contents(tensor)
+        state, body = _contents(tensor, show)
     except DeadlineExceededError:
         state, body = "pending", ""
     except OpError as error:
@@ -71,7 +89,7 @@ def snapshot(tensor: Tensor) -> Snapshot:
     return Snapshot(type(tensor).__name__, str(tensor._spec), short_name(tensor.device), state, body)
 
 
-def _contents(tensor: Tensor) -> tuple[str, str]:
+def _contents(tensor: Tensor, show: _Show | None) -> tuple[str, str]:
     if getattr(tensor, "_current", True) is None:
         return "uninitialized", ""
     value = tensor._value
@@ -87,7 +105,7 @@ def _contents(tensor: Tensor) -> tuple[str, str]:
     hurried = time.monotonic() - _gave_up.get(device, -np.inf) < _TIMEOUT_SECONDS
     try:
         with entered(None, False, None):  # no trace, gradient or device scope applies to this
-            show = _components if type(value.kind.queue) is Group else _items
+            show = _components if type(value.kind.queue) is Group else show or _items
             return "ready", show(Tensor._around(value), Deadline(_SHORT_WAIT_SECONDS if hurried else _TIMEOUT_SECONDS))
     except DeadlineExceededError:
         _gave_up[device] = time.monotonic()

@@ -10,10 +10,13 @@ from types import TracebackType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from eagre.actors import scheduler_state as events
 from eagre.devices.protocol.errors import DeadlineExceededError
 from eagre.engine.base import sites
 from eagre.engine.base.deadlines import NO_ANSWER, Deadline
+from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.runtime import lifetime, requests
 from eagre.engine.runtime.runtime import Runtime
 from eagre.engine.tools.notebook_progress import Screen
@@ -36,10 +39,26 @@ def attach() -> None:
     sites.shown_name = partial(_cell_name, shell)
     shell.events.register("post_run_cell", _report_unread)
     _shorten_tracebacks(shell)
+    _show_lazy_scalars(shell.display_formatter.formatters["text/plain"])
     if hasattr(shell, "kernel"):  # a terminal cannot update what it has shown
         screen = Screen(shell)
         requests.watch_wait = screen.watch
         shell.events.register("post_run_cell", screen.leave_cell)
+
+
+def _show_lazy_scalars(formatter: Any) -> None:
+    """IPython takes one for the NumPy scalar that it claims to be, and would wait for its `repr`."""
+
+    def show(usual: Any, scalar: Any, printer: Any, cycle: bool) -> None:
+        if isinstance(scalar, DeviceArray):
+            scalar._repr_pretty_(printer, cycle)
+        elif usual is not None:
+            usual(scalar, printer, cycle)
+        else:
+            printer.text(repr(scalar))
+
+    for kind in {np.dtype(code).type for code in "?bhilBHILefdFD"}:
+        formatter.for_type(kind, partial(show, formatter.for_type(kind)))
 
 
 def _cell_name(shell: Any, filename: str) -> str:

@@ -13,6 +13,7 @@ from eagre.engine.base.options import check_count
 from eagre.engine.base.shapes import TensorShape, TensorSpec
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.ops import arguments, creation
 from eagre.engine.transforms.gradients.custom import custom_rule
 from eagre.engine.transforms.gradients.registry import rules
@@ -76,7 +77,7 @@ class CustomOp:
     def __call__(self, *inputs: TensorLike, **attributes: Any) -> Any:
         import cloudpickle
 
-        if tensors := [name for name, value in attributes.items() if isinstance(value, Tensor)]:
+        if tensors := [name for name, value in attributes.items() if isinstance(value, Tensor | DeviceArray)]:
             raise TypeError(f"{self._name}: keywords are attributes, so pass the tensor {tensors[0]} by position")
         count = self._outputs or self._count_outputs(inputs, attributes)
         outputs = apply(self._op, *inputs, attributes=cloudpickle.dumps(attributes), count=count)

@@ -17,7 +17,7 @@ from eagre.engine.core.planning import Beside
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation, filling, manipulation, state
 from eagre.engine.runtime.context import context
-from eagre.engine.runtime.scope import current_trace, init_scope, outside_parallel_scope
+from eagre.engine.runtime.scope import Tracer, current_trace, init_scope, outside_parallel_scope
 from eagre.engine.runtime.value import Kind, Value
 
 
@@ -98,6 +98,10 @@ class Variable(Tensor):
         outputs = apply(state.ASSIGN, current, good, new, fresh=fresh, spec=self._spec, device=Beside(self._home))
         return [output._value for output in outputs]
 
+    def _assign_traced(self, trace: Tracer, new: Tensor) -> None:
+        # Even outside any gradient, as one may later be taken around the function.
+        trace.assign(self, apply(manipulation.STOP_GRADIENT, new, device=Beside(new._value.kind)))
+
     def assign_add(self, delta: TensorLike) -> Self:
         """Adds to the value, as `+=` does."""
         return self._update(ufuncs.OPS["add"], delta)
@@ -132,8 +136,7 @@ def assign_together(variables: Sequence[Variable], values: Sequence[Tensor]) -> 
     """
     if (trace := current_trace()) is not None:
         for variable, value in zip(variables, values, strict=True):
-            # Even outside any gradient, as one may later be taken around the function.
-            trace.assign(variable, apply(manipulation.STOP_GRADIENT, value, device=Beside(value._value.kind)))
+            variable._assign_traced(trace, value)
     elif variables:
         with variables[0]._lock, init_scope():
             changes = [

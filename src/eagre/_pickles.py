@@ -32,7 +32,7 @@ _PRIVATE: list[Any] = [
     *(recording.Recording, recording.Series, instructions.Step, instructions.Role, summary.Fallback),
     # cloudpickle stores the code of `eg.grad(f)` and of `Variable.uninitialized`, which calls these.
     *(transforms._positions, transforms._differentiable, transforms._scalar, transforms._named, transforms._filled),
-    *(tape.vjp, shapes.conj, dtypes.as_dtype),
+    *(transforms._without_arrays, transforms._formed, tape.vjp, shapes.conj, dtypes.as_dtype),
 ]
 LAZY = ("_Explanation", "_Row")  # imported on first use, so they set their own `__module__` and `__qualname__`
 

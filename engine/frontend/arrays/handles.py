@@ -6,13 +6,14 @@ Any other array is a view. It holds no value, so that a write can reuse the buff
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagre.devices.protocol.numpy_calls import Layout, Order, order_of
+from eagre.devices.protocol.dtypes import WEAK_TYPES
+from eagre.devices.protocol.numpy_calls import Layout, Order, is_held, order_of
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.deadlines import FOREVER, Deadline
 from eagre.engine.base.op import Op
@@ -23,10 +24,13 @@ from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.frontend.arrays import layouts
 from eagre.engine.frontend.arrays.layouts import StandIn
 from eagre.engine.ops import creation
+from eagre.engine.runtime.scope import current_scope, current_trace
 from eagre.engine.runtime.value import Value
 
 NO_VALUE: Any = SimpleNamespace(kind=None, id=None, runtime=SimpleNamespace(plans={}))  # matches no plan in dispatch
 _new = object.__new__
+_get_scope = current_scope.get
+_OVERLAP_WORK = 10_000  # steps of NumPy's search for a shared item, after which it assumes one
 
 classes = SimpleNamespace()  # `array` and `scalar`, set by the modules above that define them
 writing = threading.RLock()  # from reading a cell to replacing its value, or two threads' writes could lose one
@@ -74,21 +78,108 @@ class Handle(DeviceArray):
     def _tensor(self) -> Tensor:
         return tensor_of(self)
 
+    def _whole(self) -> Tensor:
+        return current(cell_of(self))
+
+    def _taken_apart(self, *, keeps_order: bool = True) -> tuple[Tensor, "Form"]:
+        if not self._spec.complete and current_trace() is None:  # traced code cannot wait for a size
+            self._whole().wait()
+        ordered, order = _in_own_order(self) if keeps_order else (self, None)
+        return tensor_of(ordered, copy=True), Form(self._is_scalar, order)
+
+    def _write_back(self, tensor: Tensor) -> None:
+        if self._cell is None:
+            replace(prepare_write(self), tensor)
+        else:
+            _in_own_order(self)[0][...] = array_of(tensor)
+
+    def _located(self) -> tuple[Any, Callable[[Any], Any]]:
+        if self._cell is None:
+            return self, _as_handle
+        return self._cell, _View(*geometry(self), self._stand_in.flags.writeable, self._base is not None)
+
+    def _overlaps(self, other: Any) -> bool:
+        other = _as_handle(other)
+        if cell_of(self) is not cell_of(other) or self._is_scalar:
+            return False
+        return self is other or np.may_share_memory(self._layout, other._layout, _OVERLAP_WORK)  # type: ignore[arg-type]
+
+    def _scalar_of(self, tensor: Tensor) -> Any:
+        return scalar_of(tensor)
+
+    def _adopted(self, thing: Any) -> Any:
+        is_number = type(thing) in WEAK_TYPES or issubclass(type(thing), np.generic)
+        if not is_held(data := np.asarray(thing) if is_number else thing):
+            return thing
+        with cell_of(self)._value.context.as_default():
+            if is_number:
+                return scalar_of(creation.asarray(data))
+            array = uploaded(data)
+        cell_of(array)._copy_of = weakref.ref(data)
+        return array
+
+
+class Form(NamedTuple):
+    is_scalar: bool
+    order: Order
+
+    def __call__(self, tensor: Tensor) -> Any:
+        return scalar_of(tensor) if self.is_scalar else array_of(tensor, self.order)
+
+
+class _View(NamedTuple):
+    """A view without its cell."""
+
+    layout: Layout
+    offset: int
+    writeable: bool
+    has_base: bool
+
+    def __call__(self, base: Any) -> Any:
+        base, writeable = _in_own_order(_as_handle(base))[0], self.writeable
+        if not base._layout.flags.c_contiguous:  # the strides do not apply to it, and a copy must take no write
+            base, writeable = array_of(tensor_of(base, copy=True)), False
+        view = restrided(base, self.layout, self.offset, writeable=writeable)
+        if not self.has_base:
+            view._base = None
+        return view
+
+
+def _as_handle(x: Any) -> Any:
+    """For a cell that is a tensor, the array that sees all of it."""
+    if isinstance(x, Handle):
+        return x
+    array = _new(classes.array)
+    array._value, array._cell, array._stand_in = NO_VALUE, x, layouts.dense(x._spec)
+    return array
+
+
+def _in_own_order(x: Handle) -> tuple[Any, Order]:
+    """A view with its axes from the widest stride down, and that order."""
+    order = None if x._cell is None else order_of(x._stand_in)
+    return x if order is None else view_of(x, x._stand_in.transpose(order)), order
+
 
 def cell_of(x: Handle) -> Any:
     return x if x._cell is None else x._cell
 
 
 def current(cell: Any) -> Tensor:
-    """A cell's value."""
+    """A cell's value. A trace reads an outside cell anew in each call."""
     tensor = _new(Tensor)
-    tensor._value = cell._value
+    if (interpreter := _get_scope().interpreter) is None or (trace := interpreter.trace) is None:
+        tensor._value = cell._value
+    else:
+        tensor._value = trace.read_cell(cell)
     return tensor
 
 
 def replace(cell: Any, new: Tensor) -> None:
     """Gives a cell its next value."""
-    cell._value = new._value
+    if (interpreter := _get_scope().interpreter) is None or (trace := interpreter.trace) is None:
+        cell._value = new._value
+    else:
+        trace.write_cell(cell, new)
 
 
 def prepare_write(x: Handle, complaint: str = "assignment destination is read-only") -> Any:
@@ -131,6 +222,8 @@ def array_of(tensor: Tensor, order: Order = None) -> Any:
     array._value = tensor._value
     if not array._value.kind.spec.ranked:
         reading.resolve_specs([array._value])
+    if (interpreter := _get_scope().interpreter) is not None and (trace := interpreter.trace) is not None:
+        array._value = trace.own(tensor)
     if order is not None:
         array = view_of(array, array._layout.transpose(_inverse(order)))
         array._base = None
@@ -173,11 +266,8 @@ def uploaded(data: Any) -> Any:
 
 def read_all(arrays: Sequence[Handle], deadline: Deadline = FOREVER) -> list[Any]:
     """Their items as read-only NumPy arrays, each in its own order, in one round trip for each device."""
-    orders = [None if x._cell is None else order_of(x._stand_in) for x in arrays]
-    tensors = [
-        tensor_of(x if order is None else view_of(x, x._stand_in.transpose(order)), copy=True)
-        for x, order in zip(arrays, orders, strict=True)
-    ]
+    ordered = list(map(_in_own_order, arrays))
+    tensors, orders = [tensor_of(x, copy=True) for x, _ in ordered], [order for _, order in ordered]
     fetched = [np.asarray(data, order="C").view() for data in reading.fetch([t._value for t in tensors], deadline)]
     for data in fetched:
         data.setflags(write=False)

@@ -14,7 +14,7 @@ from eagre.engine.base.ufuncs import OPS
 from eagre.engine.core import reading
 from eagre.engine.core.dispatch import dispatcher
 from eagre.engine.core.provenance import Provenance
-from eagre.engine.core.tensor import API_VERSIONS, Tensor
+from eagre.engine.core.tensor import API_VERSIONS
 from eagre.engine.core.tensor_base import Explanation
 from eagre.engine.frontend.arrays import calls, catalog, handles, indexing, namespace, printing, ufuncs, views
 from eagre.engine.frontend.arrays.handles import Handle, HostOnly
@@ -230,13 +230,13 @@ class Members(Handle):
     def __repr__(self) -> str:
         return printing.text(self, repr)
 
+    def _text(self, deadline: Deadline) -> str:
+        return printing.text(self, repr, deadline)
+
     def __await__(self) -> Generator[Any, None, np.ndarray[Any, Any]]:
         return self._tensor().__await__()
 
     # As a tensor has them. They concern the whole value, of which a view sees a part.
-
-    def _whole(self) -> Tensor:
-        return handles.current(handles.cell_of(self))
 
     @property
     def device(self) -> str:

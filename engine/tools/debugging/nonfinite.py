@@ -18,7 +18,8 @@ from eagre.engine.base.deadlines import wait_for
 from eagre.engine.client.history import Segment
 from eagre.engine.client.queues import DeviceQueue
 from eagre.engine.core.provenance import Provenance
-from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import unwrapped
 from eagre.engine.runtime.requests import raise_failure, request_all
 from eagre.engine.runtime.runtime import Runtime
 from eagre.engine.runtime.value import Value
@@ -53,14 +54,14 @@ class Nonfinite(Provenance):
         return "\n".join(lines)
 
 
-def first_nonfinite(t: Tensor, *, nan_only: bool = False) -> Nonfinite | None:
+def first_nonfinite(t: TensorLike, *, nan_only: bool = False) -> Nonfinite | None:
     """The provenance record of the first op behind a tensor that made a NaN or infinity; `None` if there is none.
 
     It waits for the tensor, and replays the ops behind it without changing any value. If the NaN is older than
     the log, the record's `dropped` is true. It is also true if nothing was found in what remains, and then the record
     itself is false. `nan_only` lets infinities pass.
     """
-    if not isinstance(t, Tensor):
+    if not isinstance(t := unwrapped(t), Tensor):
         raise TypeError(f"first_nonfinite takes a tensor, not {type(t).__name__}")
     value = t._value
     runtime, members = value.runtime, value.kind.queue.members

@@ -7,10 +7,12 @@ import numpy as np
 
 from eagre.devices.protocol.dtypes import dtype_name
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.tensor_base import DeviceArray
 
 _Array = np.ndarray[Any, Any]
 _Match = Callable[[_Array, _Array], tuple[_Array, str]]  # which items agree, and what the others are said to do
 
+_ARRAYS: Any = Tensor, DeviceArray, np.ndarray
 _SHOWN_ITEMS = 5
 _SHOWN_OPS = 8
 _TOLERANCES = {  # relative and absolute
@@ -79,7 +81,7 @@ def _report(actual: Any, expected: Any, match: _Match, check_dtype: bool) -> str
             difference = _difference(ours, theirs, match, check_dtype)
         if difference:
             sides = {"actual": ours, "expected": theirs}
-            origins = [_origin(side, value) for side, value in sides.items() if isinstance(value, Tensor)]
+            origins = [_origin(side, value) for side, value in sides.items() if isinstance(value, Tensor | DeviceArray)]
             return "\n\n".join([f"at {path}, {difference}" if path else difference, *origins])
     return ""
 
@@ -87,7 +89,7 @@ def _report(actual: Any, expected: Any, match: _Match, check_dtype: bool) -> str
 def _is_nest(value: Any) -> bool:
     """A list of plain numbers is one array."""
     if isinstance(value, list | tuple):
-        return any(isinstance(item, Tensor | np.ndarray) or _is_nest(item) for item in value)
+        return any(isinstance(item, _ARRAYS) or _is_nest(item) for item in value)
     return isinstance(value, Mapping)
 
 
@@ -105,7 +107,7 @@ def _pairs(ours: Any, theirs: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _length(value: Any) -> int | None:
-    sized = isinstance(value, list | tuple) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
+    sized = isinstance(value, list | tuple) or (isinstance(value, _ARRAYS) and value.ndim > 0)
     return len(value) if sized else None
 
 
@@ -155,5 +157,5 @@ def _item(ours: _Array, theirs: _Array, index: tuple[int, ...]) -> str:
     return f"  {f'{list(index)}: ' if index else ''}{shown[0]}, but expected {shown[1]}"
 
 
-def _origin(side: str, tensor: Tensor) -> str:
+def _origin(side: str, tensor: Any) -> str:
     return f"{side} is {tensor.explain(max_rows=_SHOWN_OPS)}"

@@ -8,6 +8,7 @@ from eagre.devices.protocol.dtypes import as_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.blocks import Block, Changes
 from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import unwrapped
 from eagre.engine.ops import arguments, creation
 from eagre.engine.runtime.context import Context, context
 from eagre.engine.runtime.scope import current_trace
@@ -80,6 +81,8 @@ class Graph:
 
         trace = self._trace
         wanted, structure = optree.tree_flatten(fetches)
+        with Block(trace.resume):
+            wanted = list(map(unwrapped, wanted))
         if not all(isinstance(x, Tensor) for x in wanted):
             raise TypeError("fetches must be a tensor of this graph, or nested lists, tuples and dicts of them")
         variables = [variable for variable, _ in trace.assigned.values()]

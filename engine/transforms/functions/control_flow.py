@@ -15,6 +15,7 @@ from eagre.engine.client.queues import Group
 from eagre.engine.core import reading
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import DeviceArray, first_array, unwrapped
 from eagre.engine.ops import creation, filling
 from eagre.engine.ops.state import conformed
 from eagre.engine.runtime.context import context
@@ -58,11 +59,26 @@ def _control_op(name: str) -> Op:
 COND_OP, WHILE_OP = _control_op(COND), _control_op(WHILE)
 
 
-def _flatten(tree: Any) -> tuple[list[Tensor], Any]:
+def _flatten(tree: Any, beside: Any = None) -> tuple[list[Tensor], Any, Callable[[Sequence[Tensor]], Any]]:
+    """Its leaves as tensors, its structure, and a function that builds a tree with the same kinds of leaf.
+
+    Beside an array of `eagre.numpy`, host data counts as arrays too.
+    """
     import optree
 
     leaves, structure = optree.tree_flatten(tree)
-    return [creation.asarray(leaf, copy=True) for leaf in leaves], structure
+    if (example := first_array([*leaves, beside])) is not None:
+        leaves = list(map(example._adopted, leaves))
+    parts = [
+        x._taken_apart(keeps_order=False) if isinstance(x, DeviceArray) else (creation.asarray(x, copy=True), None)
+        for x in leaves
+    ]
+    forms = [form for _, form in parts]
+
+    def build(tensors: Sequence[Tensor]) -> Any:
+        return structure.unflatten(x if form is None else form(x) for form, x in zip(forms, tensors, strict=False))
+
+    return [x for x, _ in parts], structure, build
 
 
 def _check_takes(count: int, usage: str, *functions: Any) -> None:
@@ -112,7 +128,7 @@ def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], An
     """`if_true()` if `pred` holds, else `if_false()`. When traced, the device decides, and runs one branch."""
     _check_takes(0, "cond's branches are functions of no arguments, such as `lambda: -x`", if_true, if_false)
     outer = current_trace()
-    if outer is None or not isinstance(pred, Tensor):
+    if outer is None or not isinstance(pred, Tensor | DeviceArray):
         return if_true() if _holds(pred) else if_false()
     trace = Trace("a branch of cond", outer.context, nested=True)
     sections = []
@@ -120,7 +136,7 @@ def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], An
     variables: dict[int, Variable] = {}
     for branch in (if_true, if_false):
         with trace.recording():
-            results, structure = _flatten(branch())
+            results, structure, build = _flatten(branch(), pred)
             results = results or [filling.full((), True)]  # an op needs an output
             assigned = {key: trace.ref(value) for key, (_, value) in trace.assigned.items()}
             sections.append((trace.dataflow(results), assigned, [x._spec for x in results], structure))
@@ -137,21 +153,22 @@ def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], An
     true_flow, false_flow = map(passes.optimized, flows)
     specs += [variable._spec for variable in changed]
     graphs = {"if_true": true_flow, "if_false": false_flow}
-    outputs = apply(COND_OP, pred, *trace.supplied(), **graphs, **placement, specs=tuple(specs))
+    outputs = apply(COND_OP, unwrapped(pred), *trace.supplied(), **graphs, **placement, specs=tuple(specs))
     assign_together(changed, outputs[len(outputs) - len(changed) :])
-    return structure.unflatten(outputs[: structure.num_leaves])
+    return build(outputs)
 
 
 def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], state: Any) -> Any:
     """Repeats `state = body(state)` while `cond(state)` holds. When traced, the whole loop runs on the device.
 
     The state is a tensor, or nested lists, tuples and dicts of them, whose dtypes and shapes must not change.
+    The loop starts from a copy of it.
     """
     _check_takes(1, "while_loop's condition and body are functions of one argument, the whole state", cond, body)
-    start, structure = _flatten(state)
+    start, structure, build = _flatten(state)
     outer = current_trace()
     if outer is None:
-        state = structure.unflatten(start)
+        state = build(start)
         while _holds(cond(state)):
             state = body(state)
         return state
@@ -160,14 +177,14 @@ def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], st
     parameters = [trace.parameter(x._value.kind) for x in start]
 
     def traced_state() -> Any:  # new handles, which the code may rebind
-        return structure.unflatten(Tensor._around(x._value) for x in parameters[: structure.num_leaves])
+        return build([Tensor._around(x._value) for x in parameters])
 
     with trace.recording():
         test = trace.dataflow([creation.asarray(cond(traced_state()))])
         if trace.assigned:
-            raise TypeError("while_loop's condition cannot assign to a variable; do that in its body")
+            raise TypeError("while_loop's condition cannot assign to a variable or write to an outside array; do that in its body")
     with trace.recording():
-        results, returned = _flatten(body(traced_state()))
+        results, returned, _ = _flatten(body(traced_state()))
         if returned != structure and (structure.num_leaves or results):
             raise TypeError(
                 f"while_loop's body must return the structure of its state: {_outline(structure)}, "
@@ -190,4 +207,4 @@ def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], st
         WHILE_OP, *start, *trace.supplied(), **graphs, **placement, count=len(specs), counters=counters, specs=specs
     )
     assign_together(changed, outputs[len(start) :])
-    return structure.unflatten(outputs[: structure.num_leaves])
+    return build(outputs)

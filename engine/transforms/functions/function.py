@@ -15,9 +15,11 @@ from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.sites import issued_at
 from eagre.engine.core import pitfalls
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.ops import creation
 from eagre.engine.runtime.scope import current_trace
 from eagre.engine.transforms.functions import executable, listing, passes
+from eagre.engine.transforms.functions.array_results import ArrayResult, ArrayResults, check_overlaps
 from eagre.engine.transforms.functions.signature import Arguments, is_input
 from eagre.engine.transforms.functions.tracing import Trace
 from eagre.engine.transforms.variable import assign_together
@@ -34,23 +36,29 @@ class ConcreteFunction:
         import optree
 
         self.name = f"{name}_{next(_numbers)}"
-        self._structure, self._signature = call.structure, call.signature
+        self._structure, self._signature, self._forms = call.structure, call.signature, call.forms
         self._trace = trace = Trace(name, call.context)
         parameters = [trace.parameter(kind) for kind in call.input_kinds()]
-        supply = iter(parameters)
-        traced: Any = call.structure.unflatten(next(supply) if is_input(x) else x for x in call.leaves)
-        given = _leaves_by_path(traced)
         with issued_at(None), trace.recording():  # a gradient rule may be the first to call it
+            arrays = {at: form(parameters[at]) for at, form in call.forms.items()}
+            self._arrays = ArrayResults(trace, arrays)
+            supply = (arrays.get(at, x) for at, x in enumerate(parameters))
+            traced: Any = call.structure.unflatten(next(supply) if is_input(x) else x for x in call.leaves)
+            given = _leaves_by_path(traced)
             results, self._results = optree.tree_flatten(function(*traced[0], **traced[1]))
             self._variables = [variable for variable, _ in trace.assigned.values()]
+            for at, array in arrays.items():
+                if (last := array._whole())._spec != parameters[at]._spec:
+                    raise TypeError(f"{name} cannot change the shape or dtype of an array that it was passed")
+                parameters[at] = last
             # `x += 1` on an argument reaches the caller's handle, as it does eagerly.
             self._updated = [at for at, x in enumerate(parameters) if x._value is not trace.parameters[at]]
             _warn_if_lost(name, given, _leaves_by_path(traced), results)
             updated = {id(parameters[at]): _Argument(at) for at in self._updated}
-            results = [updated.get(id(leaf)) or _as_result(leaf) for leaf in results]
+            results = [updated.get(id(leaf)) or _as_result(leaf) for leaf in self._arrays.described(results)]
             tensors = [
                 x
-                for x in (*results, *(parameters[at] for at in self._updated), *self._variables)
+                for x in (*results, *(parameters[at] for at in self._updated), *self._arrays.made, *self._variables)
                 if isinstance(x, Tensor)
             ]
             self._traced = trace.dataflow(tensors, assigns=bool(self._variables), jit_compile=jit_compile)
@@ -70,8 +78,8 @@ class ConcreteFunction:
         for leaf, wanted in zip(call.leaves, self._signature, strict=False):
             if isinstance(leaf, Tensor) and isinstance(wanted, Spec) and not _knows_as_much(leaf._spec, wanted):
                 leaf.wait()  # the trace relies on what is not yet known of it
-        call = Arguments(*call.structure.unflatten(call.leaves))  # with the specs that the waits have found
-        fits = call.structure == self._structure and all(
+        call.signature = call.present_signature()  # with the specs that the waits have found
+        fits = (call.structure, _orders(call.forms)) == (self._structure, _orders(self._forms)) and all(
             ours.admits(theirs) if isinstance(ours, Spec) and isinstance(theirs, Spec) else ours == theirs
             for ours, theirs in zip(self._signature, call.signature, strict=True)
         )
@@ -85,17 +93,25 @@ class ConcreteFunction:
         trace = self._trace
         if any(sum(x is call.inputs[position] for x in call.inputs) > 1 for position in self._updated):
             raise ValueError(f"{trace.name} updates in place a tensor that it was passed twice; pass t.copy() for one")
+        if call.arrays:
+            check_overlaps(trace, call.arrays, self._updated, self._variables)
         with trace.context._assigning if self._variables else nullcontext():
             outputs = executable.run(trace.context, self._flow, [*call.inputs, *trace.supplied()])
             assign_together(self._variables, outputs[len(outputs) - len(self._variables) :])
         for position, output in zip(self._updated, outputs[self._returned :], strict=False):
+            if position in call.arrays:
+                call.arrays[position]._write_back(output)
+                continue
             if (outer := current_trace()) is not None:
                 outer.note_update(call.inputs[position])
             call.inputs[position]._value = output._value
-        supply = iter(outputs)
+        supply, leaves = iter(outputs), self._leaves
+        if self._arrays.count:
+            build = self._arrays.builder(call, outputs[self._returned + len(self._updated) :])
+            leaves = [build(leaf) if type(leaf) is ArrayResult else leaf for leaf in leaves]
         return self._results.unflatten(
-            next(supply) if leaf is _OUTPUT else call.inputs[leaf.position] if type(leaf) is _Argument else leaf
-            for leaf in self._leaves
+            next(supply) if leaf is _OUTPUT else call.given(leaf.position) if type(leaf) is _Argument else leaf
+            for leaf in leaves
         )
 
 
@@ -125,12 +141,16 @@ def _warn_if_lost(name: str, before: dict[Any, Any], after: dict[Any, Any], resu
     """The traced code has copies of the caller's lists and dicts, so what it stores in them must be returned."""
     returned = set(map(id, results))
     for (_, argument, *keys), leaf in ((path, leaf) for path, leaf in after.items() if leaf is not before.get(path)):
-        if isinstance(leaf, Tensor) and id(leaf) not in returned:
+        if isinstance(leaf, Tensor | DeviceArray) and id(leaf) not in returned:
             pitfalls.warn(
                 f"{name} stores a tensor at {keys} of argument {argument!r}, but a traced function cannot change "
                 "its caller's lists and dicts. Return it, or update the tensor in place, as with `+=`"
             )
             break
+
+
+def _orders(forms: dict[int, Any]) -> dict[int, Any]:
+    return {position: form.order for position, form in forms.items() if form.order is not None}
 
 
 def _knows_as_much(spec: Spec, other: Spec) -> bool:
@@ -149,6 +169,8 @@ def _difference(earlier: ConcreteFunction, call: Arguments) -> str:
                 for x in (before, now)
             ]
             return f"argument {position} (counting through containers) was {shown[0]} and is now {shown[1]}"
+    if call.forms != earlier._forms:
+        return "an argument changed between tensor, array and scalar, or between C and another order"
     return "the context, the parallel device or the order of keys changed"
 
 
@@ -200,7 +222,7 @@ class Function:
         )
 
     def _concrete(self, call: Arguments) -> ConcreteFunction:
-        key = id(call.context), call.structure, call.keys, call.signature, call.parallel
+        key = id(call.context), call.structure, call.keys, call.signature, call.parallel, *call.forms.items()
         try:
             hash(key)
         except TypeError as error:
@@ -279,7 +301,7 @@ def function(*, jit_compile: bool = False) -> Callable[[Callable[..., Any]], Fun
 def function(f: Callable[..., Any] | None = None, /, *, jit_compile: bool = False) -> Any:
     """Traces `f` once for each signature, after which a call costs one instruction for each device.
 
-    Tensors count by dtype and shape, other arguments by equality. With `jit_compile=True`, chains of
+    Tensors and arrays count by dtype and shape, other arguments by equality. With `jit_compile=True`, chains of
     elementwise ops and the reductions that end them become single kernels, which may round differently.
     """
     return functools.partial(Function, jit_compile=jit_compile) if f is None else Function(f, jit_compile)

@@ -9,15 +9,18 @@ from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.shapes import TensorSpec
 from eagre.engine.client.queues import Group
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.tensor_base import DeviceArray, Form, first_array
 from eagre.engine.ops import arguments, creation
 from eagre.engine.runtime.context import Context, context
 from eagre.engine.runtime.scope import current_scope
 from eagre.engine.transforms.functions.tracing import host_kind
 from eagre.engine.transforms.variable import Variable
 
+_HOST_DATA = np.ndarray, np.generic
+
 
 class Arguments:
-    """A call's arguments, flattened. Tensors are inputs; everything else is part of the signature."""
+    """A call's arguments, flattened. Tensors and arrays are inputs; everything else is part of the signature."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         import optree
@@ -32,14 +35,18 @@ class Arguments:
         given: Any = args, kwargs
         leaves, self.structure = optree.tree_flatten(given, is_leaf)
         self.keys = tuple(keys)
+        self.arrays: dict[int, DeviceArray] = {}  # of `eagre.numpy`, by their positions among the inputs
+        self.forms: dict[int, Form] = {}
+        if (example := first_array(leaves)) is not None:
+            leaves = self._without_arrays([example._adopted(x) if isinstance(x, _HOST_DATA) else x for x in leaves])
         owners = [x._owner if isinstance(x, Variable) else x._value.context for x in leaves if isinstance(x, Tensor)]
         self.context: Context = owners[0] if owners else context()
-        if any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves):
+        if any(isinstance(leaf, _HOST_DATA) for leaf in leaves):
             with self.context.as_default():
-                leaves = [creation.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
+                leaves = [creation.asarray(x) if isinstance(x, _HOST_DATA) else x for x in leaves]
         self.leaves: list[Any] = leaves
         self.inputs = [leaf for leaf in leaves if is_input(leaf)]
-        self.signature = tuple(map(self._signature_of, leaves))
+        self.signature = self.present_signature()
         # A trace may depend on a parallel device: its collectives name it, and their shapes follow from its size.
         scope = current_scope.get().device
         queues = [x._value.kind.queue for x in self.inputs if isinstance(x, Tensor)]
@@ -47,6 +54,21 @@ class Arguments:
             scope if scope is not None and scope.type == PARALLEL else None,
             frozenset(queue.device for queue in queues if type(queue) is Group),
         )
+
+    def _without_arrays(self, leaves: list[Any]) -> list[Any]:
+        inputs = [at for at, x in enumerate(leaves) if is_input(x) or isinstance(x, (DeviceArray, *_HOST_DATA))]
+        for position, at in enumerate(inputs):
+            if isinstance(array := leaves[at], DeviceArray):
+                self.arrays[position] = array
+                leaves[at], self.forms[position] = array._taken_apart()
+        return leaves
+
+    def present_signature(self) -> tuple[Any, ...]:
+        return tuple(map(self._signature_of, self.leaves))
+
+    def given(self, position: int) -> Any:
+        """An input as the caller holds it."""
+        return self.arrays.get(position, self.inputs[position])
 
     def input_kinds(self) -> list[Any]:
         return [x._value.kind if isinstance(x, Tensor) else host_kind(self.context, self._spec(x)) for x in self.inputs]

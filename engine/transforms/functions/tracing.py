@@ -21,6 +21,7 @@ from eagre.engine.runtime.context import Context, current_context
 from eagre.engine.runtime.scope import Scope, current_scope, current_trace, entered
 from eagre.engine.runtime.value import Kind, Value
 from eagre.engine.transforms.functions.captures import Captures
+from eagre.engine.transforms.functions.cells import CapturedCell, captured
 from eagre.engine.transforms.functions.graph import BesideOperand, Dataflow, Node, Ref, nested_scope
 from eagre.engine.transforms.functions.plans import Plans
 from eagre.engine.transforms.variable import Variable
@@ -80,6 +81,7 @@ class Trace:
         self.slots: dict[object, Slot] = {}
         self.captures_traced = False  # so it is valid only inside the trace around it
         self.captures = Captures(name)
+        self.cells: dict[int, CapturedCell] = {}  # of the outside arrays that it uses
         self.nodes: list[Node] = []
         self.assigned: dict[int, tuple[Variable, Value]] = {}
         self._rebound: list[tuple[weakref.ref[Tensor], Value]] = []  # handles on outside values, updated in place
@@ -168,6 +170,39 @@ class Trace:
         self.ref(new._value)
         self.assigned[id(variable)] = variable, new._value
 
+    def own(self, tensor: Tensor) -> Value:
+        """The first value of an array that the traced code makes. By it the trace tells that from an outside one."""
+        value = tensor._used_value()
+        self.ref(value)
+        return value if self.made(value) else self.slots[value].values[0]
+
+    def made(self, value: Value) -> bool:
+        return isinstance(value, Traced) and value.trace is self
+
+    def read_cell(self, cell: Any) -> Value:
+        if self.made(cell._value):
+            return cell._value
+        if getattr(cell, "_is_scalar", False):  # it never changes
+            self.note_use(cell)
+            return cell._value
+        return self.read(self.capture(cell))
+
+    def write_cell(self, cell: Any, new: Tensor) -> None:
+        if self.made(cell._value):
+            cell._value = self.own(new)
+        elif cell._spec.admits(new._spec):
+            self.assign(self.capture(cell), new)
+        else:
+            raise TypeError(f"{self.name} cannot change the shape or dtype of an array that it captured")
+
+    def capture(self, cell: Any) -> CapturedCell:
+        variable = captured(cell)
+        if id(variable) not in self.cells:
+            self.cells[id(variable)] = variable
+            self.captures_traced |= isinstance(cell._value, Traced)
+            self.captures.add(cell, by_reference=True)
+        return variable
+
     def note_use(self, handle: Tensor, site: Site | None = None) -> None:
         """Called with each handle whose value the traced code takes."""
         if not isinstance(handle._value, Traced):
@@ -175,7 +210,7 @@ class Trace:
 
     def note_update(self, handle: Tensor) -> None:
         """Called before a handle is rebound, so that one from outside the trace gets its value back afterwards."""
-        if not (isinstance(handle._value, Traced) and handle._value.trace is self):
+        if not self.made(handle._value):
             self._rebound.append((weakref.ref(handle), handle._value))
 
     def note_seed(self, context: Context, seed: int) -> None:

@@ -63,7 +63,7 @@ def _getitem(g: Tensor, y: Tensor, x: Tensor, *index: Any, pattern: tuple[Any, .
     return Masked(total, lambda: apply(SETITEM, zeros_like(x, dtype=bool_), True, *index, pattern=pattern))
 
 
-def _assigned(g: Tensor, y: Tensor, x: Tensor, value: Tensor, *index: Any, pattern: tuple[Any, ...]) -> Tensor:
+def assigned(g: Tensor, y: Tensor, x: Tensor, value: Tensor, *index: Any, pattern: tuple[Any, ...]) -> Tensor:
     written = apply(GETITEM, g, *index, pattern=pattern)
     if _may_repeat(index):  # of several writes to one place, only one remains
         writes = positions(written)
@@ -84,7 +84,7 @@ def _take(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int | None)
 
 
 define(GETITEM, _getitem)
-define(SETITEM, lambda g, y, x, value, *index, pattern: apply(SETITEM, g, 0, *index, pattern=pattern), _assigned)
+define(SETITEM, lambda g, y, x, value, *index, pattern: apply(SETITEM, g, 0, *index, pattern=pattern), assigned)
 define(indexing.TAKE, _take)
 define(indexing.SCATTER_ADD, lambda g, y, *inputs: g, None, lambda g, y, x, indices, updates: g[indices])
 define(sets.BINCOUNT, None, lambda g, y, x, weights, minlength: g[astype(x, int64)])

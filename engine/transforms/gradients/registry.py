@@ -41,6 +41,7 @@ Rule: TypeAlias = Callable[[OpCall, Any], Results]
 Partial: TypeAlias = Callable[..., Tensor | Masked | None]
 
 rules: WeakKeyDictionary[Op, Rule] = WeakKeyDictionary()  # weak, so that a custom op can be dropped
+rules_by_prefix: dict[str, Rule] = {}  # for families of ops that are made on first use, by the start of their names
 constant_ops: WeakSet[Op] = WeakSet()
 refusals: WeakKeyDictionary[Op, str] = WeakKeyDictionary()
 widened_ops: set[Op] = set()
@@ -88,8 +89,13 @@ def unsupported(op: Op, advice: str) -> None:
 
 
 def rule_of(op: Op) -> Rule:
-    if (found := rules.get(op)) is None:
+    found = rules.get(op) or next((r for prefix, r in rules_by_prefix.items() if op.name.startswith(prefix)), None)
+    if found is None:
         advice = f"Give it one with {op.name}.register_gradient(fn)" if op.kernels else refusals.get(op)
-        stop = "eg.stop_gradient on its inputs makes it a constant"
-        raise NotImplementedError(". ".join(filter(None, (f"{op.name} has no gradient rule", advice, stop))))
+        raise no_rule(op.name, advice)
     return found
+
+
+def no_rule(what: str, advice: str | None = None) -> NotImplementedError:
+    stop = "eg.stop_gradient on its inputs makes it a constant"
+    return NotImplementedError(". ".join(filter(None, (f"{what} has no gradient rule", advice, stop))))

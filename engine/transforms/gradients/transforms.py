@@ -9,6 +9,7 @@ from eagre.devices.protocol.dtypes import FLOAT, INEXACT, WEAK_TYPES, dtype_name
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.core.tensor_base import DeviceArray, first_array, unwrapped
 from eagre.engine.ops import creation, filling
 from eagre.engine.transforms.gradients.shapes import conj
 from eagre.engine.transforms.gradients.tape import vjp
@@ -48,13 +49,14 @@ def value_and_grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool 
         positions = _positions(numbers, len(args))
         chosen: Any = {position: args[position] for position in positions}
         paths, leaves, structure = optree.tree_flatten_with_path(chosen)
+        leaves, forms, as_value = _without_arrays(leaves, [*args, *kwargs.values()])
         owner = next((x._value.context for x in leaves if isinstance(x, Tensor)), None)
         with owner.as_default() if owner else contextlib.nullcontext():
             tensors = list(map(_differentiable, paths, leaves))
         aux = []
 
         def loss(*watched: Tensor) -> list[Tensor]:
-            replaced: Any = optree.tree_unflatten(structure, watched)
+            replaced: Any = optree.tree_unflatten(structure, _formed(watched, forms))
             result = f(*(replaced.get(position, arg) for position, arg in enumerate(args)), **kwargs)
             if has_aux:
                 if not isinstance(result, list | tuple) or len(result) != 2:
@@ -65,8 +67,9 @@ def value_and_grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool 
         (value,), pullback = vjp(loss, tensors)
         cotangents = pullback([_filled(value, 1)])
         gradients = [_filled(x, 0) if g is None else conj(g) for x, g in zip(tensors, cotangents, strict=True)]
-        trees: Any = optree.tree_unflatten(structure, gradients)
+        trees: Any = optree.tree_unflatten(structure, _formed(gradients, forms))
         wanted = tuple(trees[position] for position in positions)
+        value = as_value(value)
         return (value, *aux) if has_aux else value, wanted if several else wanted[0]
 
     return value_and_gradient
@@ -80,6 +83,21 @@ def _positions(numbers: tuple[int, ...], count: int) -> list[int]:
     if len(set(positions)) < len(positions):
         raise ValueError(f"argnums names an argument twice: {numbers}")
     return positions
+
+
+def _without_arrays(leaves: list[Any], arguments: list[Any]) -> tuple[list[Any], list[Any], Function]:
+    """Tensors in place of `eagre.numpy`'s arrays, their forms, and the function that gives the result its kind.
+
+    In a call with any such array, host data counts as arrays too.
+    """
+    if (example := first_array([*leaves, *arguments])) is None:
+        return leaves, [None] * len(leaves), unwrapped
+    parts = [x._taken_apart() if isinstance(x, DeviceArray) else (x, None) for x in map(example._adopted, leaves)]
+    return [x for x, _ in parts], [form for _, form in parts], example._scalar_of
+
+
+def _formed(tensors: Sequence[Tensor], forms: list[Any]) -> list[Any]:
+    return [x if form is None else form(x) for x, form in zip(tensors, forms, strict=True)]
 
 
 def _differentiable(path: tuple[Any, ...], leaf: Any) -> Tensor:
@@ -96,6 +114,7 @@ def _differentiable(path: tuple[Any, ...], leaf: Any) -> Tensor:
 
 
 def _scalar(result: Any) -> Tensor:
+    result = unwrapped(result)
     if isinstance(result, list | tuple):
         advice = "To return more than the scalar, pass has_aux=True"
     elif not isinstance(result, Tensor):

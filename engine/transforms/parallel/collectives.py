@@ -11,6 +11,7 @@ from eagre.engine.client.queues import Group
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.placing import described, only_group
 from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import unwrapped
 from eagre.engine.ops import creation, manipulation, numerics
 from eagre.engine.runtime.context import context
 from eagre.engine.transforms.parallel import layouts, ops
@@ -86,6 +87,7 @@ def permute(t: TensorLike, pairs: Iterable[tuple[int, int]]) -> Tensor:
 
 def _parallel(name: str, values: Sequence[TensorLike]) -> tuple[Group, list[Tensor]]:
     """The values as tensors of one parallel device: that of one of them, else that of the scope."""
+    values = list(map(unwrapped, values))
     first = next((x._value for x in values if isinstance(x, Tensor)), None)
     with (first.context if first else context()).as_default():
         tensors = [Tensor._around(creation.asarray(value)._value) for value in values]

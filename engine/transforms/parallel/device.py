@@ -16,6 +16,7 @@ from eagre.engine.base.blocks import Changes, guarded
 from eagre.engine.client.queues import DeviceQueue, Group
 from eagre.engine.core.placing import described, group_named
 from eagre.engine.core.tensor import Tensor, TensorLike
+from eagre.engine.core.tensor_base import unwrapped
 from eagre.engine.ops import arguments, creation, joining
 from eagre.engine.runtime import scope
 from eagre.engine.runtime.context import Context, DeviceRecord, context, current_context
@@ -88,7 +89,7 @@ class ParallelDevice:
 
         parts = []
         with self._context.as_default():
-            for device, value in zip(self.components, self._one_each("pack", values), strict=True):
+            for device, value in zip(self.components, map(unwrapped, self._one_each("pack", values)), strict=True):
                 if isinstance(value, Tensor):
                     self._check_ordinary("pack", value)
                 with scope.device(device):
@@ -116,7 +117,7 @@ class ParallelDevice:
 
     def shard(self, array: TensorLike, axis: int = 0) -> Tensor:
         """Splits one array along an axis, as `np.array_split` would: the first parts may be one longer."""
-        if isinstance(array, Tensor):
+        if isinstance(array := unwrapped(array), Tensor):
             self._check_ordinary("shard", array)
         else:
             array = host_data.as_host_array(array, None, self._context._options.default_precision)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from eagre.engine.frontend.arrays import gradients as _gradients  # noqa: F401
 from eagre.engine.frontend.arrays import scalar as _scalar  # noqa: F401
 from eagre.engine.frontend.arrays.array import flatiter as flatiter
 from eagre.engine.frontend.arrays.array import ndarray as ndarray
