@@ -1,5 +1,6 @@
 PYTHON ?= python3
 CUDA ?= cuda12
+PRESET ?= S
 COMMA := ,
 BIN := .venv/bin
 
@@ -8,7 +9,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 
-.PHONY: demo notebooks test test-main test-cluster lint test-gpu bench bench-gpu chaos
+.PHONY: demo notebooks test test-main test-cluster lint test-gpu bench bench-numpy bench-gpu chaos
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/kmeans.py $(DATA)
@@ -37,6 +38,9 @@ test-gpu: .venv/tests.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python benchmarks/run.py $(ONLY)
+
+bench-numpy: .venv/demo.installed
+	$(BIN)/python benchmarks/npbench.py $(or $(NPBENCH),$(error give NPBENCH=path, a clone of spcl/npbench)) --preset $(PRESET) $(ONLY)
 
 bench-gpu: .venv/tests.installed
 	$(BIN)/python benchmarks/gpu.py

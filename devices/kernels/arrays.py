@@ -123,6 +123,14 @@ def _pickled(thing: Any) -> Array:
     return np.frombuffer(pickle.dumps(thing, 5), np.uint8).copy()
 
 
+def _pickled_error(error: Exception) -> Array:
+    try:
+        return _pickled(error)
+    except pickle.PicklingError:  # a ufunc's may hold classes that have no name
+        builtin = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        return _pickled(builtin(str(error)))
+
+
 def numpy_call(xp: Module, *operands: Any, call: Call, out: Array = None) -> Any:
     if xp is np or _suits_cupy(call):
         outputs = _outputs(xp, operands, call, out)
@@ -170,7 +178,7 @@ def _outputs(xp: Module, operands: Any, call: Call, out: Array) -> list[Array]:
                 with np.errstate(**call.errors or {}):
                     returned = function(*args, **kwargs)
             except Exception as error:  # the caller is waiting, and raises it
-                report, new = [_pickled(error)], []
+                report, new = [_pickled_error(error)], []
             else:
                 result = numpy_calls.described(returned, arrays)._replace(warnings=tuple(w.message for w in caught))  # type: ignore[misc]
                 report, new = [_pickled(result)], list(_new_arrays(xp, result, result.tree, returned))

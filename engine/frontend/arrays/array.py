@@ -9,7 +9,7 @@ import numpy as np
 
 from eagre.devices.protocol.numpy_calls import order_of
 from eagre.engine.core.tensor import Tensor
-from eagre.engine.frontend.arrays import handles, indexing, layouts, namespace, ufuncs, views, writes
+from eagre.engine.frontend.arrays import handles, indexing, layouts, namespace, ufuncs, views
 from eagre.engine.frontend.arrays.members import Members, Method, method, shortcut
 from eagre.engine.runtime.scope import current_scope
 
@@ -95,13 +95,7 @@ class ndarray(Members, metaclass=_AlsoNumPys):
             )
         return ufuncs.call_into(np.matmul, (self, other), self)
 
-    argpartition, dot = map(method, ("argpartition", "dot"))
-    partition, put, setfield, sort = map(method, ("partition", "put", "setfield", "sort"))
-
-    def fill(self, value: Any) -> None:
-        if np.ndim(value):
-            raise ValueError("setting an array element with a sequence.")
-        writes.assign(self, value)
+    argpartition, dot, partition = map(method, ("argpartition", "dot", "partition"))
 
     @property
     def mT(self) -> Any:

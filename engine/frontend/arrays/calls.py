@@ -30,7 +30,7 @@ _STATE = Spec(np.dtype("uint8"), (None,))
 _FIXED = frozenset({type(None), type(...), bool, str, type(np._NoValue)})  # type: ignore[attr-defined]
 _CONVERTERS = frozenset({"asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "array", "require"})
 
-_calls: dict[tuple[Function, Template], Call] = {}
+_calls: dict[Any, Call] = {}
 
 
 class GeneratorState:
@@ -65,6 +65,7 @@ class _Arguments:
         if kwargs:
             nodes += [self._node(x, name in sizes) for name, x in kwargs.items()]
         self.template = Template(tuple(nodes), tuple(kwargs))
+        self.key = function, self.template, *[cell._spec for cell in self.cells]
 
     def _node(self, x: Any, is_size: bool) -> Node:
         kind = type(x)
@@ -178,14 +179,13 @@ def on_device(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any],
 
 def _run(arguments: _Arguments) -> Any:
     function, inside = arguments.function, scope.current_scope.get()
-    key = function, arguments.template
     is_traced = inside.interpreter is not None and inside.interpreter.trace is not None
     must_wait = not is_traced and (inside.synchronous or (function.name.startswith("linalg.") and _is_in_try()))
-    call = _calls.get(key) if arguments.is_predictable else None
+    call = _calls.get(arguments.key) if arguments.is_predictable else None
     if call is None and arguments.is_predictable:
-        result = prediction.predict(*key, arguments.numbers)
+        result = prediction.predict(function, arguments.template, arguments.numbers)
         if result is None and is_traced:
-            result = prediction.probe(*key, arguments.numbers)
+            result = prediction.probe(function, arguments.template, arguments.numbers)
         call = result and _remember(arguments, result)
     if call is not None and call.result is not None and not must_wait:
         return arguments.finish(call.result, arguments.issue(call))
@@ -212,7 +212,7 @@ def _remember(arguments: _Arguments, result: Result) -> Call | None:
         _calls.clear()
     warnings = tuple(warning for warning in result.warnings if type(warning) is not RuntimeWarning)
     return _calls.setdefault(
-        (arguments.function, arguments.template), arguments.call_for(result._replace(warnings=warnings))
+        arguments.key, arguments.call_for(result._replace(warnings=warnings))
     )
 
 

@@ -70,7 +70,12 @@ _SIZES = _names(
     """M N axes axis bins count deg dimensions dims k key kth minlength n new_shape num obj offset pad_width repeats
     reps s shape size"""
 )
-_MORE_SIZES = {"arange": "start_or_stop start stop step", "rand": "args", "randn": "args"}
+_OTHER_SIZES = {
+    "arange": "start_or_stop start stop step",
+    "digitize": "",
+    "rand": "args",
+    "randn": "args",
+}
 
 
 class Function:
@@ -81,7 +86,7 @@ class Function:
         self.short_name = short = name.rpartition(".")[2]
         self.creates, self.on_host = short in _CREATORS, short in _ON_HOST
         self.is_predictable, self.takes_any_size = short not in _DATA_DEPENDENT, short in _ANY_SIZE
-        self.sizes = _SIZES | _names(_MORE_SIZES.get(short, ""))
+        self.sizes = _names(_OTHER_SIZES[short]) if short in _OTHER_SIZES else _SIZES
         self._in_place = _IN_PLACE.get(name) or _IN_PLACE.get(short)
 
     @cached_property

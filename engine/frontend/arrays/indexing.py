@@ -38,6 +38,7 @@ def getitem(x: Handle, key: Any) -> Any:
 
 
 def setitem(x: Handle, key: Any, value: Any) -> None:
+    handles.prepare_write(x)
     if type(value) in (list, tuple) and host.has_arrays(value):
         value = calls.call(catalog.function("array"), (value, x._spec.dtype), {})
     key = _normalized(x, key)
@@ -132,7 +133,7 @@ def _split(x: Handle, key: tuple[Any, ...], *, keeps_masks: bool) -> tuple[Handl
                 _check_bounds(item, shape[axis], axis)
             operands = [item]
         elif not item.ndim:
-            operands = [bool(item)]
+            operands = [handles.uploaded(item) if keeps_masks else bool(item)]
         else:
             _check_mask(item.shape, shape, axis)
             operands = [item] if keeps_masks and isinstance(item, Handle) else list(nonzero(item))

@@ -1,4 +1,4 @@
-"""What arrays and scalars have in common: operators, NumPy's pure methods and protocols, and a tensor's tools."""
+"""What arrays and scalars have in common: operators, NumPy's methods and protocols, and a tensor's tools."""
 
 import operator
 import sys
@@ -16,7 +16,7 @@ from eagre.engine.core.dispatch import dispatcher
 from eagre.engine.core.provenance import Provenance
 from eagre.engine.core.tensor import API_VERSIONS, Tensor
 from eagre.engine.core.tensor_base import Explanation
-from eagre.engine.frontend.arrays import calls, catalog, handles, indexing, namespace, printing, ufuncs, views
+from eagre.engine.frontend.arrays import calls, catalog, handles, indexing, namespace, printing, ufuncs, views, writes
 from eagre.engine.frontend.arrays.handles import Handle, HostOnly
 from eagre.engine.frontend.arrays.ufuncs import apply_operator
 
@@ -123,7 +123,7 @@ class Members(Handle):
     def __getitem__(self, key: Any, /) -> Any:
         return indexing.getitem(_as_array(self), key)
 
-    # NumPy's methods that leave the array as it is.
+    # NumPy's methods.
 
     all, any, argmax, argmin = map(method, ("all", "any", "argmax", "argmin"))
     max, min, mean, prod, std, sum, var = map(method, ("max", "min", "mean", "prod", "std", "sum", "var"))
@@ -132,6 +132,7 @@ class Members(Handle):
     choose, compress, repeat, take = map(method, ("choose", "compress", "repeat", "take"))
     conj, conjugate = map(method, ("conj", "conjugate"))
     diagonal, getfield, squeeze, swapaxes = map(method, ("diagonal", "getfield", "squeeze", "swapaxes"))
+    put, setfield, sort = map(method, ("put", "setfield", "sort"))
     transpose, view = map(method, ("transpose", "view"))
     dump, dumps, tobytes, tofile = map(method, ("dump", "dumps", "tobytes", "tofile"))
 
@@ -161,6 +162,11 @@ class Members(Handle):
 
     def flatten(self, order: Any = "C") -> Any:
         return views.ravel(_as_array(self), order, copy=True)
+
+    def fill(self, value: Any) -> None:
+        if np.ndim(value):
+            raise ValueError("setting an array element with a sequence.")
+        writes.assign(_as_array(self), value)
 
     def nonzero(self) -> Any:
         return indexing.nonzero(self)

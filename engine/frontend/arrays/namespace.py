@@ -66,6 +66,11 @@ def _imag(function: Function, /, val: Any) -> Any:
     return views.imag(val) if views.is_array(val) else _generic(function, val)
 
 
+@_instead_of("diag")
+def _diag(function: Function, /, v: Any, k: int = 0) -> Any:
+    return v.diagonal(k) if views.is_array(v) and v.ndim == 2 else _generic(function, v, k)
+
+
 @_instead_of("unstack")
 def _unstack(function: Function, x: Any, /, *, axis: int = 0) -> Any:
     if not views.is_array(x) or not x.ndim:

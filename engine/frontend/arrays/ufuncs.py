@@ -165,7 +165,10 @@ def call_into(ufunc: np.ufunc, inputs: Sequence[Any], out: Any) -> Any:
     """`ufunc(*inputs, out=out)`."""
     if ufunc in _OPS and isinstance(out, Handle) and not out._is_scalar:
         cell = handles.prepare_write(out, "output array is read-only")
-        result = _apply_ufunc(_OPS[ufunc], *inputs)
+        try:
+            result = _apply_ufunc(_OPS[ufunc], *inputs)
+        except (TypeError, ValueError):  # with `out`, NumPy may raise something else
+            result = None
         if isinstance(result, Handle):
             ours, theirs = out._spec, result._spec
             if cell is out and result._cell is None and ours == theirs and None not in ours.shape:

@@ -18,6 +18,8 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     """The first argument is the array, and the others are plain."""
     if not args and function.parameters[0] in kwargs:
         args = (kwargs.pop(function.parameters[0]),)
+    if args and function.short_name == "broadcast_to" and not isinstance(args[0], np.ndarray):  # or it would be copied
+        args = (calls.call(catalog.function("asanyarray"), args[:1], {}), *args[1:])
     if not args or not is_array(x := args[0]):
         return calls.call(function, args, kwargs)
     stand_in = x._layout
