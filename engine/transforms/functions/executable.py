@@ -13,7 +13,7 @@ from eagre.engine.base.op import Op
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
 from eagre.engine.core.tensor import Tensor
-from eagre.engine.runtime.context import Context
+from eagre.engine.runtime.context import Context, current_context
 from eagre.engine.runtime.scope import current_scope
 from eagre.engine.runtime.value import Kind
 from eagre.engine.transforms.functions import effects, listing
@@ -150,9 +150,13 @@ def executable_for(context: Context, flow: Dataflow, inputs: Sequence[Any]) -> E
 
 def run(context: Context, flow: Dataflow, inputs: Sequence[Any], *, wait: bool = False) -> list[Tensor]:
     """The graph's outputs. With `wait`, a failed effect raises here, before anything later is issued."""
-    with context.as_default():
+    outer = current_context.get()
+    try:  # quicker than `with`; Ctrl-C may strike as `set` returns, so that is inside
+        current_context.set(context)
         if current_scope.get().interpreter is not None:
             return [Tensor._around(output._used_value()) for output in replay(flow, inputs)]
         executable = executable_for(context, flow, inputs)
         listing.note_call(executable.placement)
         return executable(inputs, wait=wait)
+    finally:
+        current_context.set(outer)

@@ -16,7 +16,7 @@ from eagre.engine.transforms.functions import listing
 from eagre.engine.transforms.parallel import device as parallel_device
 
 VARIABLES = current_scope, current_context, sites.replayed_site, listing._collectors, parallel_device._entered
-SCOPE_FILES = ("blocks.py", "scope.py", "dispatch.py", "tape.py", "by_hand.py", "profiling.py", __file__)
+SCOPE_FILES = ("blocks.py", "scope.py", "dispatch.py", "tape.py", "executable.py", "profiling.py", __file__)
 
 
 def at_each_bytecode(strike):
@@ -117,6 +117,7 @@ def test_a_profile_closes(ctx):
 PROGRAMS = {
     "a trace": lambda x: eg.function(lambda y: -y).get_concrete_function(x),
     "a branch": lambda x: eg.function(lambda y: eg.cond(y > 0, lambda: y, lambda: y)).get_concrete_function(x),
+    "a call": eg.function(lambda x: -x),
     "a gradient": eg.grad(lambda x: -x),
     "a gradient around a function": eg.grad(eg.function(lambda x: -x)),
     "an assignment": lambda x: eg.Variable(x).assign(x),
