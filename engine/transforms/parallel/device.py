@@ -23,14 +23,14 @@ from eagre.engine.runtime.context import Context, DeviceRecord, context, current
 from eagre.engine.transforms.parallel import ops
 
 _numbers = itertools.count()  # across contexts, so that a name never means two devices
-# The innermost `with pd:`. It is not kept on the device, which several threads may have entered.
+# The innermost `with parallel:`. It is not kept on the device, which several threads may have entered.
 _entered: ContextVar[Changes | None] = ContextVar("eagre_parallel", default=None)
 
 
 class ParallelDevice:
     """Runs each op once on each of several devices, its *components*, which compute at the same time.
 
-    Inside `with pd:` every op does so, and ordinary tensors are replicated. Ops on parallel tensors need no scope.
+    Inside `with parallel:` every op does so, and ordinary tensors are replicated. Ops on parallel tensors need no scope.
     """
 
     def __init__(self, names: Iterable[str | DeviceRecord]) -> None:
@@ -52,14 +52,16 @@ class ParallelDevice:
         return f"<eagre.ParallelDevice {described(self._group)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a ParallelDevice belongs to its context and cannot be pickled; pass pd.components or len(pd)")
+        raise TypeError(
+            "a ParallelDevice belongs to its context and cannot be pickled; pass parallel.components or len(parallel)"
+        )
 
     def __enter__(self) -> Self:
         outer = scope.current_scope.get()
         if outer.device is not None and outer.device.type == PARALLEL:
             raise InvalidArgumentError(
                 f"parallel scopes cannot nest: {described(self._group)} was entered inside "
-                f"{described(group_named(context()._runtime, outer.device, 'with pd'))}"
+                f"{described(group_named(context()._runtime, outer.device, 'with parallel'))}"
             )
 
         def start(changes: Changes) -> None:
