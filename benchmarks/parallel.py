@@ -104,7 +104,11 @@ def parallel_scaling() -> Iterator[Result]:
             np.testing.assert_allclose(eg.get(parallel.unpack(eg.sum(y))), 768, rtol=1e-3)
 
         groups = [eg.ParallelDevice(everything.components[:count]) for count in (1, 2)]
-        one, two = medians(*(partial(work, parallel, parallel.pack([host] * len(parallel)) * 1) for parallel in groups), rounds=15, rest=0.1)
+        one, two = medians(
+            *(partial(work, parallel, parallel.pack([host] * len(parallel)) * 1) for parallel in groups),
+            rounds=15,
+            rest=0.1,
+        )
         yield Result("matmuls on 2 components, per matmul", two / 20, "on 1 component", one / 10, round(1 / 1.8, 3))
 
 

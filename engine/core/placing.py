@@ -34,7 +34,8 @@ def group_for(
     if held and pinned is not None and not groups:
         raise InvalidArgumentError(
             f"an input is a parallel tensor of {described(held[0])}, but the result must be on {pinned}, "
-            "as when it is copied there or assigned to an ordinary variable. Use parallel.unpack() or parallel.gather() first",
+            "as when it is copied there or assigned to an ordinary variable. "
+            "Use parallel.unpack() or parallel.gather() first",
             op.name,
         )
     return only_group(op.name, groups + held)

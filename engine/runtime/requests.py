@@ -83,7 +83,9 @@ def _wait(runtime: Runtime, call: Call, request: Request, deadline: Deadline) ->
                 return answer if answer is not None or early_answer is None else wait_for(early_answer.reply)
             # The values may exist already, with only later, slower ops between them and this read.
             if request.method in _READS:
-                early_answer = early_answer or control(runtime, queue, "answer_early", runtime.client, call.number, request)
+                early_answer = early_answer or control(
+                    runtime, queue, "answer_early", runtime.client, call.number, request
+                )
                 if early_answer.reply.done(_CONTROL_SECONDS) and not call.is_stale:
                     if (answer := wait_for(early_answer.reply)) is not None:
                         return answer

@@ -42,7 +42,9 @@ def pack(tensor: Tensor) -> Any:
     value.runtime.sender.check_open()
     kind, step = value.kind, Step.decode(value.record[STEP])
     if type(kind.queue) is Group:
-        raise InvalidArgumentError("a parallel tensor cannot be passed through Ray; pass parallel.unpack(t) or parallel.gather(t)")
+        raise InvalidArgumentError(
+            "a parallel tensor cannot be passed through Ray; pass parallel.unpack(t) or parallel.gather(t)"
+        )
     data = ref = None
     if step.op == "constant" and type(constant := value.record[OPERANDS]) is bytes:
         data = np.ndarray(kind.spec.shape, kind.spec.dtype, constant)

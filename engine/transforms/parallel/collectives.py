@@ -96,7 +96,9 @@ def _parallel(name: str, values: Sequence[TensorLike]) -> tuple[Group, list[Tens
     group = only_group(name, [queue for queue in queues if type(queue) is Group])
     if group is None:
         raise InvalidArgumentError(
-            "it needs a parallel tensor, or `with parallel:` around it to replicate an ordinary one", name, queues[0].device
+            "it needs a parallel tensor, or `with parallel:` around it to replicate an ordinary one",
+            name,
+            queues[0].device,
         )
     return group, [ops.placed_on(group.device, x) for x in tensors]
 

@@ -29,7 +29,7 @@ _entered: ContextVar[tuple[tuple[AbstractContextManager[Any], ...], ...]] = Cont
 class ParallelDevice:
     """Runs each op once on each of several devices, its *components*, which compute at the same time.
 
-    Inside `with parallel:` every op does so, and ordinary tensors are replicated. Ops on parallel tensors need no scope.
+    Inside `with parallel:` every op does so, and ordinary tensors are replicated. Parallel tensors need no scope.
     """
 
     def __init__(self, names: Iterable[str | DeviceRecord]) -> None:
@@ -51,7 +51,9 @@ class ParallelDevice:
         return f"<eagre.ParallelDevice {described(self._group)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a ParallelDevice belongs to its context and cannot be pickled; pass parallel.components or len(parallel)")
+        raise TypeError(
+            "a ParallelDevice belongs to its context and cannot be pickled; pass parallel.components or len(parallel)"
+        )
 
     def __enter__(self) -> Self:
         outer = scope.current_scope.get().device
