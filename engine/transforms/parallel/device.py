@@ -30,7 +30,7 @@ _entered: ContextVar[Changes | None] = ContextVar("eagre_parallel", default=None
 class ParallelDevice:
     """Runs each op once on each of several devices, its *components*, which compute at the same time.
 
-    Inside `with parallel:` every op does so, and ordinary tensors are replicated. Ops on parallel tensors need no scope.
+    Inside `with parallel:` every op does so, and ordinary tensors are replicated. Parallel tensors need no scope.
     """
 
     def __init__(self, names: Iterable[str | DeviceRecord]) -> None:
