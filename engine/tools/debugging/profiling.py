@@ -24,28 +24,31 @@ if TYPE_CHECKING:
 class Profile:
     """What ran inside a `with eg.profile()` block. Afterwards it prints as its summary."""
 
+    _changes: Changes | None = None  # only until it is finished, so that no pickle has it
+
     def __init__(self) -> None:
         self._runtime: Runtime | None = None  # until the devices have answered
         self._measurements = Measurements()
         self._stops: list[Call] | None = None
         self._epochs: dict[DeviceQueue, int] = {}
-        self._changes = Changes()
 
     def __enter__(self) -> Self:
         runtime = context()._runtime
         if runtime.manager.recording or self._runtime is not None or self._stops is not None:
             raise FailedPreconditionError("profiles cannot be nested or used again; open a new eg.profile() after it")
+        self._changes = Changes()
         self._changes.make(partial(self._start, runtime))
         return self
 
     @guarded
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        assert self._changes is not None
         self._changes.undo()
         if kind is None or issubclass(kind, Exception):  # after Ctrl-C, the wait is left to whoever wants the result
             self._finished()
 
     def _open_changes(self) -> Changes | None:
-        return self._changes if self._changes.steps else None
+        return self._changes
 
     def _start(self, runtime: Runtime, changes: Changes) -> None:
         changes.undo_with(partial(self._stop, runtime))
@@ -95,7 +98,7 @@ class Profile:
             recordings = {call.queue.device: _answer(call) for call in self._stops}
             died = {queue.device for queue in self._runtime.sender.queues if queue.epoch > self._epochs.get(queue, 0)}
             self._measurements.finish(recordings, died)
-            self._runtime, self._stops, self._epochs = None, [], {}
+            self._runtime, self._stops, self._epochs, self._changes = None, [], {}, None
         return self._measurements
 
 
