@@ -23,14 +23,14 @@ from eagre.engine.runtime.context import Context, DeviceRecord, context, current
 from eagre.engine.transforms.parallel import ops
 
 _numbers = itertools.count()  # across contexts, so that a name never means two devices
-# The innermost `with pd:`. It is not kept on the device, which several threads may have entered.
+# The innermost `with parallel:`. It is not kept on the device, which several threads may have entered.
 _entered: ContextVar[Changes | None] = ContextVar("eagre_parallel", default=None)
 
 
 class ParallelDevice:
     """Runs each op once on each of several devices, its *components*, which compute at the same time.
 
-    Inside `with parallel:` every op does so, and ordinary tensors are replicated. Ops on parallel tensors need no scope.
+    Inside `with parallel:` every op does so, and ordinary tensors are replicated. Parallel tensors need no scope.
     """
 
     def __init__(self, names: Iterable[str | DeviceRecord]) -> None:
