@@ -21,6 +21,12 @@ def _in_place(ufunc: np.ufunc) -> Method:
 
 
 class _AlsoNumPys(type):
+    def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any], **options: Any) -> Any:
+        """A user's subclass is one of NumPy's own class, and its arrays stay on the host."""
+        if not any(isinstance(base, cls) for base in bases):
+            return super().__new__(cls, name, bases, members)
+        return type(name, tuple(np.ndarray if isinstance(base, cls) else base for base in bases), members, **options)
+
     def __instancecheck__(cls, instance: Any) -> bool:
         """What devices cannot hold stays a NumPy array, which is an `np.ndarray` to the program too."""
         return isinstance(instance, np.ndarray)
@@ -38,17 +44,14 @@ class ndarray(Members, metaclass=_AlsoNumPys):
     def __new__(
         cls, shape: Any, dtype: Any = float, buffer: Any = None, offset: int = 0, strides: Any = None, order: Any = None
     ) -> Any:
+        if cls is not ndarray:
+            return np.ndarray.__new__(cls, shape, dtype, buffer, offset, strides, order)
         if buffer is None and strides is None:
             return namespace.wrapped("empty")(shape, dtype, order or "C")
         if not views.is_array(buffer):
             return np.ndarray(shape, dtype, buffer, offset, strides, order)  # it shares the buffer's memory
         seen = np.ndarray(shape, dtype, buffer._layout, offset, strides, order)
         return handles.restrided(buffer, (seen.dtype, seen.shape, seen.strides), offset)
-
-    def __init_subclass__(cls) -> NoReturn:
-        raise TypeError(
-            "eagre.numpy.ndarray cannot be subclassed. Subclass numpy.ndarray, whose arrays stay on the host"
-        )
 
     def __class_getitem__(cls, item: Any) -> Any:
         return np.ndarray[item]  # type: ignore[valid-type, misc]

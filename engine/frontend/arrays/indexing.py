@@ -34,7 +34,7 @@ def getitem(x: Handle, key: Any) -> Any:
             _check_mask(mask._layout.shape, x._layout.shape, 0)
         return handles.array_of(apply(indexing.GETITEM, x._tensor(), mask._tensor(), pattern=(OPERAND,)))
     x, pattern, indices = _split(x, key, keeps_masks=False)
-    return calls.on_device(catalog.function("getitem"), (x, *indices), {"pattern": pattern}, [])
+    return calls.call(catalog.function("getitem"), (x, *indices), {"pattern": pattern})
 
 
 def setitem(x: Handle, key: Any, value: Any) -> None:

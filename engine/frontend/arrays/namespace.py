@@ -196,14 +196,14 @@ class _IndexTrick:
 
 def member(module: str, name: str) -> Any:
     """What `eagre.<module>.<name>` is. NumPy's types, constants and remaining submodules are its own."""
-    if name.startswith("_") and name != "__version__":
+    if name.startswith("__") and name not in ("__version__", "__array_api_version__"):
         raise AttributeError(f"module 'eagre.{module}' has no attribute {name!r}")
     real = getattr(importlib.import_module(module), name)
     if isinstance(real, np.ufunc):
         return ufuncs.wrapped(real)
     if name in ("c_", "mgrid", "ogrid", "r_"):
         return _IndexTrick(name)
-    if not callable(real) or isinstance(real, type | ModuleType) or name == "test":
+    if not callable(real) or isinstance(real, type | ModuleType) or name == "test" or name[0] == "_":
         return real
     if module == "numpy.testing":
         return wraps(real)(lambda *args, **kwargs: host.call(real, args, kwargs, uploads=False))

@@ -1,10 +1,12 @@
 """The functions that return views. NumPy runs them on stand-ins, and they issue no op."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from eagre.devices.protocol.numpy_calls import address, is_held
+from eagre.engine.core import pitfalls
 from eagre.engine.frontend.arrays import calls, catalog, handles, host, layouts
 from eagre.engine.frontend.arrays.catalog import Function
 from eagre.engine.frontend.arrays.handles import Handle, HostOnly
@@ -38,15 +40,19 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         layout, distance = (item.dtype, item.shape, item.strides), address(item) - address(stand_in)
         return handles.restrided(x, layout, distance, writeable=item.flags.writeable)
 
-    plain = (
-        host.call(lambda *args, **kwargs: (args, kwargs), args[1:], kwargs, uploads=False)
-        if args[1:] or kwargs
-        else ((), {})
-    )
-    try:
-        return wrapped(function.real(stand_in, *plain[0], **plain[1]))
-    except HostOnly:
-        return host.call(function.real, args, kwargs)
+    others, kwargs = list(map(_plain, args[1:])), {name: _plain(value) for name, value in kwargs.items()}
+    if np.ndarray not in {base for c in (*others, *kwargs.values()) if isinstance(c, type) for base in c.__mro__[1:]}:
+        with suppress(HostOnly):  # a subclass's code must never get hold of a stand-in
+            return wrapped(function.real(stand_in, *others, **kwargs))
+    pitfalls.warn("no device holds such a view, so this is a copy in a NumPy array, and shares no memory")
+    return function.real(x.numpy(), *others, **kwargs)
+
+
+def _plain(argument: Any) -> Any:
+    """An axis, a shape, a dtype or a class, as NumPy takes it."""
+    if isinstance(argument, Handle):
+        return handles.read(argument)[()]
+    return np.ndarray if argument is handles.classes.array else argument
 
 
 def copied(x: Handle, order: Any = "C") -> Any:

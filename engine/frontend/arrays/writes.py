@@ -28,9 +28,11 @@ def assign(target: Handle, value: Any, pattern: tuple[Any, ...] = _ALL, indices:
     value_layout, value_offset = None, 0
     if not isinstance(value, Handle):
         value = _converted(value, layout[0])
+    if isinstance(value, Handle) or indices:
+        given = value._spec.shape if isinstance(value, Handle) else ()
+        _check_shapes(layout[1], given, pattern, *[getattr(index, "_spec", Spec(int, ())) for index in indices])
     if isinstance(value, Handle):
         spec = value._spec
-        _check_shapes(layout[1], spec.shape, pattern, *[getattr(index, "_spec", Spec(int, ())) for index in indices])
         if spec.dtype.kind == "c" and layout[0].kind in "iuf":
             pitfalls.warn("Casting complex values to real discards the imaginary part", np.exceptions.ComplexWarning)
         source = handles.cell_of(value)
