@@ -50,6 +50,32 @@ def compiled() -> Iterator[Result]:
         yield Result("  its first call", first[0], "jax.jit", first[1], None)
 
 
+def one_item_writes() -> Iterator[Result]:
+    def write(x: Any) -> Any:
+        x[7] += 1
+        return x
+
+    state = {"eager": eg.zeros(8 << 20) + 0, "traced": eg.zeros(8 << 20) + 0}
+    variable = eg.Variable(eg.zeros(8 << 20))
+    steps = {"eager": write, "traced": eg.function(write)}
+    assign = eg.function(lambda: variable.__setitem__(7, variable[7] + 1))
+
+    def chain(kind: str) -> None:
+        for _ in range(100):
+            state[kind] = steps[kind](state.pop(kind))
+        state[kind].wait()
+
+    def assignments() -> None:
+        for _ in range(100):
+            assign()
+        variable[7].wait()
+
+    eager, traced, assigned = medians(partial(chain, "eager"), partial(chain, "traced"), assignments, rounds=7, per=100)
+    assert [float(x[7]) for x in (*state.values(), variable)] == [900] * 3
+    yield Result("one item of 32 MB written, traced", traced, "op by op", eager, None)
+    yield Result("  into a variable", assigned, "op by op", eager, None)
+
+
 def transfer() -> Iterator[Result]:
     host = np.arange(64 << 20, dtype=np.float32)
     computed = eg.asarray(host) * 1  # in the device's own memory, so that a read must really move it
@@ -59,4 +85,4 @@ def transfer() -> Iterator[Result]:
     yield Result("read 256 MB", down, "a copy", copy, 1.5)
 
 
-BENCHMARKS = [matmul, large_ops, compiled, transfer]
+BENCHMARKS = [matmul, large_ops, compiled, one_item_writes, transfer]
