@@ -23,7 +23,7 @@ def all_reduce(tree: Any, op: str = "sum") -> Any:
     """
     import optree  # on first use, to keep `import eagre` quick
 
-    if op not in (*REDUCTIONS, "mean"):
+    if not isinstance(op, str) or op not in REDUCTIONS:
         raise ValueError(f"all_reduce: op must be 'sum', 'mean', 'max', 'min' or 'prod', not {op!r}")
     leaves, structure = optree.tree_flatten(tree)
     if not leaves:
@@ -34,10 +34,7 @@ def all_reduce(tree: Any, op: str = "sum") -> Any:
             tensors[position] = numerics.astype(x, float64)
         else:
             _check_dtype("all_reduce", op, x)
-    results = ops.all_reduce(group, tensors, "sum" if op == "mean" else op)
-    if op == "mean" and len(group.members) > 1:
-        results = [total / len(group.members) for total in results]
-    return structure.unflatten(results)
+    return structure.unflatten(ops.all_reduce(group, tensors, op))
 
 
 def all_gather(t: TensorLike) -> Tensor:
@@ -99,7 +96,9 @@ def _parallel(name: str, values: Sequence[TensorLike]) -> tuple[Group, list[Tens
     group = only_group(name, [queue for queue in queues if type(queue) is Group])
     if group is None:
         raise InvalidArgumentError(
-            "it needs a parallel tensor, or `with pd:` around it to replicate an ordinary one", name, queues[0].device
+            "it needs a parallel tensor, or `with parallel:` around it to replicate an ordinary one",
+            name,
+            queues[0].device,
         )
     return group, [ops.placed_on(group.device, x) for x in tensors]
 
