@@ -37,9 +37,15 @@ T = TypeVar("T")
 class WeakValue(weakref.ref[Any]):
     """Joins the log, as a free, when its value is dropped. No Python code runs then, so no Ctrl-C is swallowed."""
 
-    __slots__ = ("record",)
+    __slots__ = ("record", "shared")
 
     record: Record  # of the op that made the value, with the value's own id
+    shared: Record  # set for an op's later outputs, whose own records leave out the operands
+
+    @property
+    def full_record(self) -> Record:
+        """The op's record as it was sent, with the id of its first output."""
+        return getattr(self, "shared", self.record)
 
 
 class Supervision(Protocol):

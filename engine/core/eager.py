@@ -62,10 +62,14 @@ def _prepare(
 ) -> tuple[list[Value], Record]:
     """An op's output values and its record, which is not yet in the log."""
     runtime = context._runtime
-    values = []
-    for id, kind in zip(tuple(itertools.islice(runtime.sender.ids, len(kinds))), kinds, strict=True):
-        values.append(new_value(context, runtime, kind, (kind.queue.index, code, id, *operands)))
-    return values, values[0].record
+    sender, index = runtime.sender, kinds[0].queue.index
+    first, *later = tuple(itertools.islice(sender.ids, len(kinds)))  # in one call, so that the ids are consecutive
+    record = (index, code, first, *operands)
+    values = [new_value(context, runtime, kinds[0], record)]
+    for id, kind in zip(later, kinds[1:], strict=True):
+        values.append(new_value(context, runtime, kind, (index, code, id)))
+        sender.live[id].shared = record
+    return values, record
 
 
 def receive(context: Context, code: bytes, kind: Kind, transfer: Transfer) -> Value:

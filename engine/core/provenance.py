@@ -36,7 +36,7 @@ class Provenance:
     def _find(self, id: int) -> Record | None:
         sender = self._runtime.sender
         if id in sender.live:
-            return sender.live[id].record
+            return sender.live[id].full_record
         sender.flush()
         return sender.history.find(id)
 

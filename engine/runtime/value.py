@@ -85,7 +85,7 @@ class Value:
         weak = sender.live.get(self.id)
         if weak is None:
             raise FailedPreconditionError(str(sender.closed))
-        return weak.record
+        return weak.full_record
 
 
 def new_value(context: Context, runtime: Runtime, kind: Kind, record: Record) -> Value:

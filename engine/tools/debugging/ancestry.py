@@ -100,7 +100,7 @@ class Finder:
     def record(self, queue: DeviceQueue, id: int) -> Record | None:
         """The record of the op that made a value on a device; `None` if it is neither live nor in the log."""
         if (weak := self._live.get(id)) is not None:
-            return weak.record
+            return weak.full_record
         segments = self._segments.get(queue, [])
         first = bisect_right(segments, id, key=attrgetter("below"))
         for segment in segments[first : first + _RACING_SEGMENTS]:

@@ -123,3 +123,12 @@ def test_an_error_inside_a_library_shows_the_users_line_and_the_librarys():
 def test_a_program_that_is_all_installed_is_credited_with_its_own_lines():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(eg.ones, 2).result().provenance.filename == inspect.getfile(ThreadPoolExecutor)
+
+
+def test_the_outputs_of_an_op_share_one_record_and_are_freed_one_by_one(ctx):
+    gained = memory_meter(ctx)
+    first, *later = eg.function(lambda x, y: [x + 1, y + 2, x + y])(eg.ones(2), eg.zeros(2))
+    assert all(output._value.record is first._value.record for output in later)
+    assert [source.op for source in later[-1].provenance.inputs] == [source.op for source in first.provenance.inputs]
+    del first, later[0]
+    assert (gained(), later[0].tolist()) == (8, [1, 1])
