@@ -29,6 +29,11 @@ class Segment(NamedTuple):
     def weight(self) -> int:
         return len(self.payload) + _SEGMENT_OVERHEAD + _TRANSFER_OVERHEAD * len(self.imports)
 
+    @property
+    def pinned(self) -> int:
+        """The bytes of its imports."""
+        return sum(transfer.nbytes or _UNKNOWN_BYTES for transfer in self.imports.values())
+
 
 class History:
     """Batches stay encoded, so the garbage collector never visits them. Only the sender thread changes this."""

@@ -16,7 +16,7 @@ from eagre.devices.server.imports import Source
 if TYPE_CHECKING:
     from eagre.actors.cluster import Reply
 
-# Past any of these bounds on what is in flight, the caller waits.
+# Past any of these bounds on what is in flight to a device, its next op waits.
 MAX_BATCHES = 512
 MAX_ENTRIES = 65_536
 MAX_BYTES = 1 << 30

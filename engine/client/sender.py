@@ -32,6 +32,7 @@ _ACTIVE_TICKS = 4  # short waits before it idles; few, as each wake-up takes a c
 _MAX_INLINE_ENTRIES = 256
 
 T = TypeVar("T")
+Backpressure = dict[DeviceQueue, Callable[[], object]]  # the devices that must get no more for now, with a short wait
 
 
 class WeakValue(weakref.ref[Any]):
@@ -57,8 +58,7 @@ class Supervision(Protocol):
 
     def poll(self, *, idle: bool) -> None: ...
 
-    def backpressure(self) -> Callable[[], object] | None:
-        """A short wait, if the caller must not issue more for now."""
+    def backpressure(self) -> Backpressure: ...
 
 
 class _InlineBatch(NamedTuple):
@@ -85,6 +85,7 @@ class Sender:
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # how often a fast path gave up, by path and reason
         self._wakeups: SimpleQueue[object] = SimpleQueue()
         self._idle = False
+        self._full: Backpressure = {}  # replaced, never changed
         self._sending = threading.Lock()  # held by the sender thread while it works, or by a reader that sends inline
         self._inline: _InlineBatch | None = None  # about to be sent
         self._was_read = False  # since the last tick
@@ -96,15 +97,19 @@ class Sender:
 
     # For any thread.
 
-    def wake_or_wait(self) -> None:
-        """Wakes an idle sender, or hands it a full log and waits while too much is in flight."""
+    def wake_or_wait(self, *targets: DeviceQueue) -> None:
+        """Wakes an idle sender, or hands it a full log and waits while the next op's devices have too much to do."""
         self.check_open()
         if self._idle and len(self.log) < BATCH_ENTRIES:
             self._idle, self.log_limit = False, BATCH_ENTRIES
             self._wakeups.put(None)
             return
+        devices = [member for queue in targets for member in queue.members]
+        # While any device is full, the limit counts down from zero, so that every op comes here.
+        if self._full and self._full.keys().isdisjoint(devices) and len(self.log) < BATCH_ENTRIES + self.log_limit:
+            return
         # Waiting gives the sender the GIL at once, instead of at the next thread switch.
-        while (wait := self.run(self._send_full_log)) is not None:
+        while wait := next(filter(None, map(self.run(self._send_full_log).get, devices)), None):
             wait()
 
     def post(self, job: Callable[[], object]) -> None:
@@ -255,21 +260,22 @@ class Sender:
             queue.kernels.pop(key, None)
         return missing, forgotten
 
-    def _send_full_log(self) -> Callable[[], object] | None:
+    def _send_full_log(self) -> Backpressure:
         before = [queue.sent for queue in self.queues]
         self.flush()
         calls = sum(queue.sent > sent for queue, sent in zip(self.queues, before, strict=False))
         self.log_limit = BATCH_ENTRIES * min(max(calls // 2, 1), _MAX_BATCH_FACTOR)  # so that each call stays full
         return self._backpressure()
 
-    def _backpressure(self) -> Callable[[], object] | None:
-        backpressure = self._supervisor.backpressure()
+    def _backpressure(self) -> Backpressure:
+        full = self._supervisor.backpressure()
         for queue in self.queues:
             if (call := queue.in_flight.backpressure()) is not None:
-                backpressure = partial(call.reply.done, 0.1)
-        if backpressure is not None:
+                full[queue] = partial(call.reply.done, 0.1)
+        if full:
             self._idle, self.log_limit = False, -1
-        return backpressure
+        self._full = full
+        return full
 
     def _serve(self) -> None:
         quiet_ticks = 0
@@ -289,7 +295,7 @@ class Sender:
                     if woken or not was_read or self._idle:
                         self._drain(flush=not woken)
                     self._supervisor.poll(idle=self._idle)
-                    if self._backpressure() is None and quiet_ticks > _ACTIVE_TICKS:
+                    if not self._backpressure() and quiet_ticks > _ACTIVE_TICKS:
                         self._idle, self.log_limit = True, -1
         except FailedPreconditionError as error:
             self.abandon(error.message)
@@ -303,6 +309,7 @@ class Sender:
             self.log.clear()
             self.live.clear()
             self.queues.clear()
+            self._full = {}
             self.history = History()
 
     def _drain(self, flush: bool) -> None:

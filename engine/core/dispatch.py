@@ -68,7 +68,7 @@ def dispatcher(operator: Op | None = None) -> Callable[..., Any]:
             return _apply_in_full(op, first, second, others, attrs, frame)
         sender = runtime.sender
         if len(sender.log) > sender.log_limit:
-            sender.wake_or_wait()
+            sender.wake_or_wait(plan.queue)
         record: Record = plan.queue_index, plan.code, next(sender.ids), operand1, operand2
         if others:
             record += operands

@@ -32,7 +32,7 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
     runtime = context._runtime
     sender, step = runtime.sender, plan.step
     if len(sender.log) > sender.log_limit:
-        sender.wake_or_wait()
+        sender.wake_or_wait(plan.queue)
     if plan.moves:
         warn_of_moves(plan, [getattr(value, "kind", None) for value in inputs])
     for position in plan.moves:
@@ -149,7 +149,7 @@ def route(
                 member.receive((member.index, code, record[OUTPUT], id), transfers[origin, id])
 
     if len(sender.log) > sender.log_limit:
-        sender.wake_or_wait()
+        sender.wake_or_wait(kind.queue, *(origin for origin, _ in sources if uploaded is None))
     sender.log.append(deliver)  # queued for the next batch, which then also has the ops that use the value
     sender.log_limit -= _PENDING_ROUTE
     return value

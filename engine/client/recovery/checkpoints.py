@@ -6,8 +6,7 @@ that point, so a device needs only its own part and its own later batches.
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from eagre.devices.server.snapshots import Known, Snapshot, View
 from eagre.engine.base.deadlines import NO_ANSWER, wait_for
 from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.queues import Call, DeviceQueue
-from eagre.engine.client.sender import Sender
+from eagre.engine.client.sender import Backpressure, Sender
 
 MAX_PINNED_BYTES = 2 << 30
 _STORE_SHARE = 4  # the log, the checkpoint and the next checkpoint may each fill this part of the object store
@@ -53,6 +52,8 @@ class Checkpoints:
         self._paused = False  # after a failed attempt, until the next health check has looked for its cause
         self._uploads: dict[DeviceQueue, frozenset[int]] = {}  # the keys in the checkpoint that are uploads
         self._busy = 0.0
+        self._shares: defaultdict[DeviceQueue, float] = defaultdict(float)  # how much of the log each device fills
+        self._counted = 0  # the segments in those shares
         self._warned = False
         self.pinned_budget = MAX_PINNED_BYTES
 
@@ -69,12 +70,16 @@ class Checkpoints:
         if not (self._attempt or self._paused) and (self._fullness() > 1 / 2 or self._busy > _BUSY_SECONDS):
             self.begin()
 
-    def backpressure(self) -> Callable[[], None] | None:
-        """A pause for the caller, while the log is nearly full and its cut is under way."""
-        attempt = self._attempt
-        if attempt and self._fullness() > 3 / 4 and time.monotonic() < attempt.began + _TIMEOUT_SECONDS:
-            return partial(time.sleep, 0.005)
-        return None
+    def backpressure(self) -> Backpressure:
+        """A pause for the devices that have filled the log, while it is nearly full and its cut is under way."""
+        attempt, history = self._attempt, self._sender.history
+        if not attempt or self._fullness() <= 3 / 4 or time.monotonic() > attempt.began + _TIMEOUT_SECONDS:
+            return {}
+        for segment in history.recent[self._counted :]:
+            self._shares[segment.queue] += max(segment.weight / history.budget, segment.pinned / self.pinned_budget)
+        self._counted = len(history.recent)
+        allowance = 1 / 4 / len(self._shares)  # so the devices that go on fit in the last quarter together
+        return {queue: partial(time.sleep, 0.005) for queue, share in self._shares.items() if share > allowance}
 
     def _fullness(self) -> float:
         history = self._sender.history
@@ -93,6 +98,8 @@ class Checkpoints:
         queues = [queue for queue in sender.queues if queue.started]
         room = self._room() // max(len(queues), 1)
         parts = [self._ask(queue, room if self._deaths[queue] < _MAX_DEATHS else 0) for queue in queues]
+        self._shares.clear()
+        self._counted = 0
         self._attempt = Attempt(len(sender.history.recent), parts, time.monotonic())
         sender.cluster.in_background(partial(self._copy_snapshots, self._attempt))
 

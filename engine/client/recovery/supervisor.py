@@ -13,8 +13,9 @@ from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.queues import Call, DeviceQueue, InFlight
 from eagre.engine.client.recovery.checkpoints import Checkpoints
 from eagre.engine.client.recovery.replaying import renew_imports, replay
+from eagre.engine.client.recovery.silence import SilenceWatch
 from eagre.engine.client.scheduler_link import SchedulerLink
-from eagre.engine.client.sender import Sender
+from eagre.engine.client.sender import Backpressure, Sender
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Reply
@@ -39,6 +40,7 @@ class Supervisor:
         self.recovery = recovery
         self.checkpoints = Checkpoints(sender, manager, keeps_values=recovery)
         self._restart_reports: dict[InFlight, Reply] = {}  # whether the process before each new one fell short
+        self._silence = SilenceWatch(sender)
         self._last_check = time.monotonic()
         self.periodic_jobs: list[Callable[[], None]] = []  # run at each health check
 
@@ -54,9 +56,10 @@ class Supervisor:
             self._last_check += elapsed
             self._check_health()
             self.checkpoints.periodic_check(elapsed)
+            self._silence.periodic_check(elapsed)
         self.checkpoints.poll()
 
-    def backpressure(self) -> Callable[[], object] | None:
+    def backpressure(self) -> Backpressure:
         return self.checkpoints.backpressure()
 
     def _check_health(self) -> None:

@@ -1,6 +1,7 @@
 """What goes wrong around a program: interrupts, threads, dead devices, bad input, too much work."""
 
 import gc
+import os
 import random
 import signal
 import threading
@@ -12,6 +13,7 @@ from helpers import PATIENCE, Gate, assert_same, device_health, eventually, is_r
 
 import eagre as eg
 from eagre.engine.client import queues
+from eagre.engine.client.recovery import checkpoints, silence
 from eagre.engine.core import planning
 from eagre.errors import FailedPreconditionError, ResourceExhaustedError
 
@@ -186,6 +188,50 @@ def test_a_caller_waits_while_too_much_is_in_flight_and_then_goes_on():
                 future.result(1.5)
             assert issued[0] < queues.MAX_ENTRIES
         assert_same(future.result(PATIENCE), [total])
+
+
+@pytest.mark.parametrize("full", ["queue", "log"])
+def test_a_full_device_holds_up_only_the_ops_that_need_it(ctx, monkeypatch, full):
+    sender, busy, idle = ctx._runtime.sender, ctx._queue("CPU:0"), eg.zeros(1, device="CPU:1").wait()
+    monkeypatch.setattr(checkpoints, "_TIMEOUT_SECONDS", PATIENCE)
+    if full == "queue":
+        monkeypatch.setattr(queues, "MAX_ENTRIES", 5000)
+    else:
+        sender.run(ctx._runtime.supervisor.checkpoints.begin)
+        assert eventually(lambda: ctx._runtime.supervisor.checkpoints._attempt is None)
+        monkeypatch.setattr(sender.history, "budget", 200_000)
+
+    def add(x, times):
+        for _ in range(times):
+            x = x + 1
+        return x
+
+    with ThreadPoolExecutor(3) as pool:
+        with Gate([0]) as gate:
+            blocked = gate.tensor()
+            filling = pool.submit(add, blocked, 20_000)
+            assert eventually(lambda: busy in sender._full)
+            moving = pool.submit(blocked.cpu, 1)
+            assert pool.submit(lambda: add(idle, 200).numpy(PATIENCE)).result(PATIENCE / 2) == [200]
+            assert not filling.done() and not moving.done()
+        assert_same(filling.result(PATIENCE), [20_000])
+        assert_same(moving.result(PATIENCE), [0])
+
+
+def test_a_wait_for_a_stopped_device_says_so_and_goes_on_when_it_does(ctx, monkeypatch, caplog):
+    x, pid = eg.ones(2, device="CPU:1").wait(), device_health(ctx, "CPU:1")["pid"]
+    monkeypatch.setattr(silence, "SILENCE_SECONDS", 0.3)
+    with ThreadPoolExecutor(1) as pool:
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            reading = pool.submit((x + 1).cpu(0).tolist)
+            assert eventually(lambda: "CPU:1 has not answered" in caplog.text)
+            with pytest.raises(eg.errors.DeadlineExceededError):
+                (x + 2).numpy(0.1)
+            assert eventually(lambda: caplog.text.count("CPU:1 has not answered") >= 2)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert reading.result(PATIENCE) == [2, 2]
 
 
 def test_a_closed_contexts_tensors_say_so_and_others_stay_readable(ctx, new_context, caplog):
