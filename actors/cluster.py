@@ -10,6 +10,7 @@ import pickle
 import threading
 import time
 from collections.abc import Callable, Sequence
+from queue import Empty
 from typing import Any
 
 import ray
@@ -24,12 +25,13 @@ from eagre.actors.gpu_reservation import Reservation, reserve
 from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, devices_of
 from eagre.actors.scheduler import SchedulerActor
 from eagre.actors.scheduler_state import Event, SchedulerState
+from eagre.actors.signals import deferring_signals
 from eagre.actors.version import __version__
 from eagre.devices.protocol.answers import unpack
 from eagre.devices.protocol.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
 
 _worker: Any = global_worker
-SLICE_SECONDS = 0.1  # Ray notices Ctrl-C late, so no single wait lasts longer
+SLICE_SECONDS = 0.1  # Ctrl-C and other signals take effect only after a wait, so no single wait lasts longer
 SCHEDULER_NAME = "scheduler"
 _NAME_SECONDS = 10
 
@@ -42,13 +44,16 @@ class Reply:
         self.ref = ref
 
     def get(self, timeout: float = SLICE_SECONDS) -> Any:
-        """The result. Raises `TimeoutError` if it is not there yet, `UnavailableError` if it never will be."""
+        """The result. Raises `Empty` if it is not there yet, `UnavailableError` if it never will be.
+
+        Not `TimeoutError`, which callers would also swallow when a user's signal handler raises it.
+        """
         try:
             result = self._cluster.guarded(ray.get, self.ref, timeout=min(timeout, SLICE_SECONDS))
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.GetTimeoutError:
-            raise TimeoutError from None
+            raise Empty from None
         except ray.exceptions.RayError as error:
             error.__traceback__ = None  # a cycle through Ray's frames, which would keep the caller's tensors alive
             raise UnavailableError(cause_of(error)) from None
@@ -105,7 +110,10 @@ class Cluster:
             raise FailedPreconditionError(self._closed)
 
     def guarded(self, wait: Any, *args: Any, **kwargs: Any) -> Any:
-        """Calls into Ray from any thread, in a way that `close` waits for."""
+        """Calls into Ray from any thread, in a way that `close` waits for and no signal handler disturbs."""
+        return deferring_signals(self._counted, wait, *args, **kwargs)
+
+    def _counted(self, wait: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             self._waits.append(None)
             self.check()

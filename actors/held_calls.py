@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from queue import Empty
 from typing import Any, NamedTuple
 
 from eagre.actors.cluster import SLICE_SECONDS, Cluster, Reply
@@ -25,7 +26,7 @@ class HeldReply(Reply):
 
     def get(self, timeout: float = SLICE_SECONDS) -> Any:
         if not self._is_sent(min(timeout, SLICE_SECONDS)):
-            raise TimeoutError
+            raise Empty
         return super().get(timeout)
 
     def get_small(self, timeout: float) -> Any:

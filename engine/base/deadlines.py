@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from queue import Empty
 from typing import TYPE_CHECKING, Any
 
 from eagre.devices.protocol.errors import (
@@ -40,7 +41,7 @@ def wait_for(
     while while_():
         try:
             return reply.get(deadline.remaining())
-        except TimeoutError:
+        except Empty:
             pass
         deadline.check(what)
     raise CancelledError(f"nobody needs {what} any more")

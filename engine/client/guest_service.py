@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from queue import Empty
 from typing import TYPE_CHECKING
 
 from eagre.actors.guest_registry import GuestRequests, GuestRequestsAsked
@@ -52,7 +53,7 @@ class GuestService:
 
     def _serve_requests(self) -> None:
         asked, self._asked = self._asked, None
-        with suppress(TimeoutError, UnavailableError):  # the guests ask the next scheduler again
+        with suppress(Empty, UnavailableError):  # the guests ask the next scheduler again
             for device in self._report_unread(asked.get()).devices if asked else ():
                 if not (queue := self._queue(device)).started:
                     self._sender.send(queue)

@@ -184,7 +184,8 @@ class Sender:
         if self._inline is None:
             return None
         (queue, taken, freed, payload, has_entries), history = self._inline, self.history
-        call = Call(queue, queue.in_flight, queue.sent + 1, self.cluster.run(queue.device, payload, {}))
+        reply = self.cluster.guarded(self.cluster.run, queue.device, payload, {})
+        call = Call(queue, queue.in_flight, queue.sent + 1, reply)
         steps: list[tuple[Any, ...]] = [
             (operator.delitem, self.log, slice(taken)),
             *[(self.live.pop, id, None) for id in freed],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from queue import Empty
 from typing import Any
 
 from eagre.actors import scheduler_state as events
@@ -77,7 +78,7 @@ def _wait(runtime: Runtime, call: Call, request: Request, deadline: Deadline) ->
     queue, overtaking, progress = call.queue, None, None
     try:
         while not call.is_stale:  # Ray takes half a minute to give up on an object on a lost node
-            with suppress(TimeoutError):
+            with suppress(Empty):
                 answer = call.reply.get(deadline.remaining())
                 call.note_answer()
                 return answer if answer is not None or overtaking is None else wait_for(overtaking.reply)
@@ -104,7 +105,7 @@ def is_ready(runtime: Runtime, queue: DeviceQueue, id: int) -> bool:
     call = control(runtime, queue, "holds", runtime.client, id)
     try:
         return call.reply.get()
-    except TimeoutError:
+    except Empty:
         return False
     except UnavailableError as error:
         return runtime.handle_death(call, error.message) is not None

@@ -16,6 +16,7 @@ from eagre.actors import private_ray
 from eagre.actors import scheduler_state as events
 from eagre.actors.nodes import DeviceInfo, Layout
 from eagre.actors.placement import Placement, Question
+from eagre.actors.signals import deferring_signals
 from eagre.devices.protocol import failures
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.passed_tensors import ContextHandle
@@ -37,6 +38,10 @@ describe_usage: Callable[[Sender, Failure], str]
 
 def open_cluster(address: str | None) -> "Cluster":
     session = private_ray.connect(address)
+    return deferring_signals(_new_cluster, session)
+
+
+def _new_cluster(session: object) -> "Cluster":
     from eagre.actors.cluster import Cluster  # imports Ray, which `import eagre` must not
 
     return Cluster(session)

@@ -1,4 +1,4 @@
-"""How tensors show themselves, as text and as HTML. Showing waits only briefly, and never raises."""
+"""How tensors show themselves, as text and as HTML. Showing waits only briefly, and raises nothing of its own."""
 
 import time
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eagre.devices.kernels.indexing import OPERAND
+from eagre.devices.protocol import variants
 from eagre.devices.protocol.errors import DeadlineExceededError, OpError
 from eagre.devices.protocol.names import short_name
 from eagre.engine.base import html
@@ -14,6 +15,7 @@ from eagre.engine.base.deadlines import NO_ANSWER, Deadline, wait_for
 from eagre.engine.client.queues import Group
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
+from eagre.engine.core.reading import fetch_as_sent
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.ops.indexing import GETITEM
 from eagre.engine.runtime.requests import control
@@ -29,6 +31,10 @@ _ITEMS_OF_A_COMPONENT = 100  # of a larger one, only the edges are shown
 _TONES: dict[str, html.Tone] = {"ready": "good", "pending": "busy", "failed": "bad"}
 
 _gave_up: dict[str, float] = {}  # when a display last timed out, by device
+
+
+class _CannotShow(Exception):
+    pass
 
 
 class Snapshot(NamedTuple):
@@ -66,8 +72,8 @@ def snapshot(tensor: Tensor) -> Snapshot:
         state, body = "pending", ""
     except OpError as error:
         state, body = "failed", f"{type(error).__name__}: {error}"
-    except Exception as error:  # such as that of a variant's own `decode` or `__repr__`
-        state, body = "cannot be shown", f"{type(error).__name__}: {error}"
+    except _CannotShow as error:
+        state, body = "cannot be shown", str(error)
     return Snapshot(type(tensor).__name__, str(tensor._spec), short_name(tensor.device), state, body)
 
 
@@ -120,7 +126,7 @@ def _items(tensor: Tensor, deadline: Deadline) -> str:
     if not tensor._spec.complete or tensor.size > options["threshold"]:
         tensor.wait(deadline.remaining())
     if tensor.size <= options["threshold"]:
-        return np.array2string(tensor.numpy(deadline.remaining()))
+        return _printed(tensor, deadline)
     edge = options["edgeitems"]
     # One item more than is shown, for NumPy to replace with its ellipsis.
     kept = [np.r_[: edge + 1, size - edge : size] if size > 2 * edge else np.arange(size) for size in tensor.shape]
@@ -128,6 +134,16 @@ def _items(tensor: Tensor, deadline: Deadline) -> str:
     edges = apply(GETITEM, tensor, *np.ix_(*kept), pattern=(OPERAND,) * len(kept), device=beside)
     try:
         # At NumPy's usual width, each row's six floats would spill onto a second line.
-        return np.array2string(edges.numpy(deadline.remaining()), max(options["linewidth"], 100), threshold=0)
+        return _printed(edges, deadline, max_line_width=max(options["linewidth"], 100), threshold=0)
     except DeadlineExceededError:
         return "(the device is busy with later ops)"
+
+
+def _printed(tensor: Tensor, deadline: Deadline, **options: Any) -> str:
+    (data,) = fetch_as_sent([tensor._value], deadline)  # outside the `try`, as a signal handler may raise anything
+    try:
+        return np.array2string(variants.from_wire(data), **options)
+    except OpError:
+        raise
+    except Exception as error:  # such as that of a variant's own `decode` or `__repr__`
+        raise _CannotShow(f"{type(error).__name__}: {error}") from None

@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import suppress
+from queue import Empty
 from typing import Any
 
 from eagre.devices.protocol.instructions import STEP, Step
@@ -67,7 +68,7 @@ class Progress:
                 self._asked = control(self._runtime, self._queue, "running", self._runtime.client)
         elif self._asked.reply.done():
             asked, self._asked = self._asked, None
-            with suppress(TimeoutError):
+            with suppress(Empty):
                 if (running := asked.reply.get()) >= 0:
                     self._first, self._reached = running if self._first is None else self._first, running
 

@@ -157,7 +157,10 @@ class Reply:
         self.ref = ref
 
     def get(self, timeout=0.1):
-        return unpack(self.ref.get(min(timeout, 0.1), UnavailableError))
+        try:
+            return unpack(self.ref.get(min(timeout, 0.1), UnavailableError))
+        except TimeoutError:
+            raise queue.Empty from None
 
     def get_small(self, timeout):
         return self.get() if self.done(timeout) and self.ref.data else None

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from queue import Empty
 
 from eagre.devices.protocol.errors import UnavailableError
 from eagre.devices.protocol.instructions import Request
@@ -68,6 +69,6 @@ def _cancellations(queue: DeviceQueue) -> tuple[frozenset[int], list[Cancellatio
     for cancellation in queue.cancellations:
         try:
             cancelled.update(cancellation.call.reply.get())
-        except (TimeoutError, UnavailableError):
+        except (Empty, UnavailableError):
             unconfirmed.append(cancellation)
     return frozenset(cancelled), unconfirmed

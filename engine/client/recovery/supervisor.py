@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from queue import Empty
 from typing import TYPE_CHECKING
 
 from eagre.actors import scheduler_state as events
@@ -78,7 +79,7 @@ class Supervisor:
             call.note_answer()
         except UnavailableError as error:
             self.handle_death(call, error.message)
-        except TimeoutError:
+        except Empty:
             pass
 
     def handle_death(self, call: Call, cause: str) -> Failure | None:
@@ -112,7 +113,7 @@ class Supervisor:
         reply = self._restart_reports.pop(queue.in_flight, None)
         try:
             return reply is not None and reply.get()
-        except (TimeoutError, UnavailableError):
+        except (Empty, UnavailableError):
             return True
 
     def _rebuild(self, queue: DeviceQueue, epoch: int, cause: str, moves: bool) -> None:

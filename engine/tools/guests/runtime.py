@@ -9,6 +9,7 @@ from eagre.actors import private_ray, worker_state
 from eagre.actors import scheduler_state as events
 from eagre.actors.guest_registry import DevicesAsked, DeviceWanted, GuestArrived
 from eagre.actors.nodes import NO_START
+from eagre.actors.signals import deferring_signals
 from eagre.devices.protocol import failures
 from eagre.devices.protocol.errors import FailedPreconditionError, UnavailableError
 from eagre.devices.protocol.failures import Failure
@@ -148,7 +149,7 @@ class GuestRuntime(Runtime):
     def _connect(self) -> None:
         from eagre.actors.guest_cluster import GuestCluster  # imports Ray, which `import eagre` must not
 
-        self.cluster = cluster = GuestCluster(private_ray.session(), self._handle.address, self.client)
+        self.cluster = cluster = deferring_signals(GuestCluster, private_ray.session(), self._handle.address, self.client)
         self.sender = Sender(self.client, cluster)
         cluster.post = self.sender.post
         self.scheduler = GuestLink(self.sender)

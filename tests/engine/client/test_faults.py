@@ -12,6 +12,7 @@ import pytest
 from helpers import PATIENCE, Gate, assert_same, device_health, eventually, is_running, memory_meter
 
 import eagre as eg
+from eagre.actors import cluster
 from eagre.engine.client import queues
 from eagre.engine.client.recovery import checkpoints, silence
 from eagre.engine.core import planning
@@ -20,13 +21,13 @@ from eagre.errors import FailedPreconditionError, ResourceExhaustedError
 pytestmark = pytest.mark.usefixtures("ctx")
 
 
-def interrupt_repeatedly(step, times):
-    """Calls `step` in a loop that Ctrl-C breaks at a random moment, this many times over."""
+def interrupt_repeatedly(step, times, kind=KeyboardInterrupt):
+    """Calls `step` in a loop that a signal breaks at a random moment, this many times over."""
     delays, raised, caught = random.Random(0), [], 0
 
     def ctrl_c(*_):
-        raised.append(None)
-        raise KeyboardInterrupt
+        raised.append(mark := object())
+        raise kind(mark)
 
     # Hypothesis leaves a callback with the collector, and earlier tests leave finalizers. Either would swallow it.
     gc.collect()
@@ -38,13 +39,14 @@ def interrupt_repeatedly(step, times):
                 signal.setitimer(signal.ITIMER_REAL, 10 ** delays.uniform(-5, -2))
                 while len(raised) == round:
                     step()
-            except KeyboardInterrupt:
-                caught += 1
+            except kind as error:
+                caught += error.args == (raised[-1],)
+                assert signal.getsignal(signal.SIGALRM) is ctrl_c
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
         gc.callbacks[:] = callbacks
-    assert caught == times, "an interrupt was swallowed"
+    assert caught == times, "an interrupt was swallowed or replaced"
 
 
 @pytest.mark.timeout(method="thread")  # the test needs the alarm signal itself
@@ -129,6 +131,20 @@ def test_ctrl_c_abandons_a_wait_and_cancels_nothing():
         result = gate.tensor() + 1
         interrupt_repeatedly(result.numpy, 5)
         interrupt_repeatedly(eg.async_wait, 5)
+    assert_same(result, [2, 3])
+
+
+@pytest.mark.timeout(method="thread")
+@pytest.mark.parametrize("kind", [TimeoutError, SystemExit, RuntimeError])
+def test_what_a_signal_handler_raises_during_a_wait_arrives_as_it_is(ctx, monkeypatch, kind):
+    monkeypatch.setattr(cluster, "SLICE_SECONDS", 0.01)
+    ready, large = eg.ones(2), eg.ones(200_000)
+    for wait in (lambda: (ready + 1).numpy(), large.numpy, ready.ready, ctx.status):
+        interrupt_repeatedly(wait, 20, kind)
+    with Gate([1, 2]) as gate:
+        result = gate.tensor() + 1
+        for wait in (result.numpy, result.wait, result.__repr__, eg.async_wait, lambda: eg.get([result, ready])):
+            interrupt_repeatedly(wait, 5, kind)
     assert_same(result, [2, 3])
 
 
