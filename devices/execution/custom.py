@@ -25,13 +25,14 @@ class CustomKernels:
             if key.startswith("variant"):
                 variants.define(definition)
             elif key.startswith(components.DEFINITION):
-                component = components.defined(key, definition)
+                component = pickle.loads(definition)
                 self.components[component.group] = component
             else:
                 self._functions.setdefault(key, definition)
 
     def forget(self, key: str) -> None:
         self._functions.pop(key, None)
+        self.components.pop(key.removeprefix(components.DEFINITION), None)
 
     def find(self, step: Step) -> Kernel | None:
         if step.op == CALL:

@@ -17,6 +17,7 @@ from eagre.devices.kernels import collectives
 from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.kernels.registry import Kernel
 from eagre.devices.memory.allocator import LARGE
+from eagre.devices.protocol import components
 from eagre.devices.protocol.control_flow import CONTROL_FLOW
 from eagre.devices.protocol.instructions import OPERANDS, RECEIVE, Record, Role, Step
 from eagre.devices.protocol.programs import CALL
@@ -141,7 +142,8 @@ class PreparedSteps(dict[bytes, Prepared]):
 
     def forget(self, key: str) -> None:
         self.custom.forget(key)
-        for code in [code for code, prepared in self.items() if prepared.step.custom == key]:
+        group = key.removeprefix(components.DEFINITION)
+        for code in [code for code, op in self.items() if op.step.custom == key or op.step.device == group]:
             del self[code]
 
     def __missing__(self, code: bytes) -> Prepared:

@@ -22,16 +22,13 @@ class Component(NamedTuple):
     def __str__(self) -> str:
         return f"component {self.rank} of {self.group}"
 
-
-def definitions(group: str, devices: Sequence[str]) -> list[dict[str, bytes]]:
-    """What to send each component. The rank is in the key, so that all share one list of names."""
-    names = pickle.dumps(tuple(devices), 5)
-    return [{f"{DEFINITION}{rank} {group}": names} for rank in range(len(devices))]
+    def encode(self) -> bytes:
+        return pickle.dumps(self, 5)
 
 
-def defined(key: str, definition: bytes) -> Component:
-    rank, group = key.removeprefix(DEFINITION).split()
-    return Component(group, int(rank), pickle.loads(definition))
+def key(group: str) -> str:
+    """The key of a device's `Component` among its definitions."""
+    return DEFINITION + group
 
 
 def by_component(devices: Sequence[str], values: Sequence[object], shown: int = 4) -> str:

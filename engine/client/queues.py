@@ -123,7 +123,7 @@ class DeviceQueue:
         self.index = index
         self.device = device
         self.is_grouped = False  # it is a group, or a member of one
-        self._pending_groups: list[Group] = []  # its groups with entries that it has not yet taken
+        self._pending_groups: list[GroupQueue] = []  # its groups with entries that it has not yet taken
         self.kernels: dict[str, bytes] = {}  # of the custom ops placed here; any thread may add one
         self.kernel_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by op
         self.defined: set[str] = set()  # the kernels and variants that this epoch has been sent
@@ -154,6 +154,11 @@ class DeviceQueue:
     def members(self) -> tuple["DeviceQueue", ...]:
         """The queues of the devices that run its ops."""
         return (self,)
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether it is a parallel device whose `ParallelDevice` is gone, so that no cache should keep it."""
+        return False
 
     @property
     def active(self) -> bool:
@@ -219,8 +224,8 @@ class DeviceQueue:
         self.lost_batches, self.started, self.defined, self.cancellations = self.sent, False, set(), []
 
 
-class Group(DeviceQueue):
-    """Stands for several devices that run the same ops. An id names a value on each of them."""
+class GroupQueue(DeviceQueue):
+    """The entries for several devices that run the same ops. All groups with these members share it."""
 
     def __init__(self, index: int, name: str, members: Sequence[DeviceQueue]) -> None:
         super().__init__(index, name)
@@ -252,3 +257,23 @@ class Group(DeviceQueue):
             member.entries += shared
             member.bundled += len(entries) - len(shared)
         entries.clear()
+
+
+class Group(DeviceQueue):
+    """A parallel device. An id names a value on each of its members.
+
+    Its ops and frees go to a `GroupQueue`, so the sender does not know it, and does not keep it alive.
+    """
+
+    def __init__(self, name: str, queue: DeviceQueue, owner: object) -> None:
+        super().__init__(queue.index, name)
+        self._queue, self._owner = queue, weakref.ref(owner)
+        self.is_gpu, self.kernel_keys = queue.is_gpu, queue.kernel_keys
+
+    @property
+    def members(self) -> tuple[DeviceQueue, ...]:
+        return self._queue.members
+
+    @property
+    def is_dropped(self) -> bool:
+        return self._owner() is None

@@ -92,7 +92,7 @@ def _copy_on(plan: Plan, source: Value, keep: bool) -> Value:
         return copies[plan.queue]
     copy = _move(plan, source)
     if keep:
-        source.copies = {**copies, plan.queue: copy}
+        source.copies = {queue: kept for queue, kept in copies.items() if not queue.is_dropped} | {plan.queue: copy}
     return copy
 
 

@@ -18,10 +18,11 @@ def described(group: DeviceQueue) -> str:
 
 
 def group_named(runtime: Runtime, name: DeviceName | str, op: str) -> Group:
-    for queue in reversed(runtime.sender.queues):  # a group comes after its members
-        if type(queue) is Group and queue.device == str(name):
-            return queue
-    raise InvalidArgumentError(f"cannot be placed: {name} is not a parallel device of this tensor's context", op)
+    if (group := runtime.groups.get(str(name))) is None:
+        raise InvalidArgumentError(
+            f"cannot be placed: {name} is not a parallel device of this tensor's context, or has been freed", op
+        )
+    return group
 
 
 def group_for(

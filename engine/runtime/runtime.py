@@ -23,8 +23,9 @@ from eagre.devices.protocol.passed_tensors import ContextHandle
 from eagre.engine.base.deadlines import FOREVER, Deadline
 from eagre.engine.base.options import Options
 from eagre.engine.client.device_manager import DeviceManager
+from eagre.engine.client.groups import Groups
 from eagre.engine.client.guest_service import GuestService
-from eagre.engine.client.queues import Call, DeviceQueue, Group
+from eagre.engine.client.queues import Call, DeviceQueue, Group, GroupQueue
 from eagre.engine.client.recovery.supervisor import Supervisor
 from eagre.engine.client.scheduler_link import SchedulerLink
 from eagre.engine.client.sender import Sender
@@ -62,7 +63,8 @@ class Runtime:
         self._queue_lock = threading.Lock()
         self._connect()
         self.guest_service = GuestService(self.sender, self.scheduler, self.queue, self.report_unread)
-        self.supervisor.periodic_jobs.append(self.guest_service.periodic_check)
+        self.groups = Groups(self.sender, self._forget_dropped_groups)
+        self.supervisor.periodic_jobs += self.guest_service.periodic_check, self.groups.periodic_check
         self.sender.start(self.supervisor)
         failures.read_listeners[self.client] = self._note_read
         failures.usage_describers[self.client] = partial(describe_usage, self.sender)  # noqa: F821
@@ -101,12 +103,22 @@ class Runtime:
         self.generation += 1
         self.plans = {}
 
+    def _forget_dropped_groups(self) -> None:
+        ops = [op for reference in self.plans_by_op.keyrefs() if (op := reference()) is not None]
+        for cache in (self.kinds, self.plans, *(self.plans_by_op.get(op, {}) for op in ops)):
+            for key, kind_or_plan in cache.copy().items():  # a copy, as other threads add to it
+                if kind_or_plan.queue.is_dropped:
+                    cache.pop(key, None)
+
     def queue(self, device: str) -> DeviceQueue:
         return self._queues.get(device) or self._add_queue(device, lambda index: DeviceQueue(index, device))
 
-    def group(self, name: str, members: Sequence[DeviceQueue]) -> DeviceQueue:
-        """The queue of a parallel device."""
-        return self._queues.get(name) or self._add_queue(name, lambda index: Group(index, name, members))
+    def add_group(self, name: str, members: Sequence[DeviceQueue], owner: object) -> Group:
+        """A new parallel device, which `owner` must keep."""
+        shared = " + ".join(["group", *(member.device for member in members)])
+        queue = self._queues.get(shared) or self._add_queue(shared, lambda index: GroupQueue(index, shared, members))
+        self.groups.add(group := Group(name, queue, owner))
+        return group
 
     def _add_queue(self, name: str, make: Callable[[int], DeviceQueue]) -> DeviceQueue:
         with self._queue_lock:

@@ -141,7 +141,7 @@ def _definitions(queue: DeviceQueue, parts: list[_Part], finder: Finder) -> dict
     steps = [each.step for each in {each for part in parts if part.queue is queue for each in part.logged_steps}]
     steps += [inner for step in steps if (program := finder.program(queue, step)) for inner in steps_of(program)]
     keys = {step.custom for step in steps if step.custom}
-    keys.update(key for key in list(queue.kernels) if key.startswith(components.DEFINITION))
+    keys.update(components.key(step.device) for step in steps if step.device != queue.device)
     return {key: packed for key in keys if (packed := finder.definition(queue, key))} | variants.shipped
 
 

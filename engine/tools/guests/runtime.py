@@ -149,7 +149,9 @@ class GuestRuntime(Runtime):
     def _connect(self) -> None:
         from eagre.actors.guest_cluster import GuestCluster  # imports Ray, which `import eagre` must not
 
-        self.cluster = cluster = deferring_signals(GuestCluster, private_ray.session(), self._handle.address, self.client)
+        self.cluster = cluster = deferring_signals(
+            GuestCluster, private_ray.session(), self._handle.address, self.client
+        )
         self.sender = Sender(self.client, cluster)
         cluster.post = self.sender.post
         self.scheduler = GuestLink(self.sender)

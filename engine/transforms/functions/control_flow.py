@@ -105,7 +105,7 @@ def _beside_parallel(results: Sequence[Tensor]) -> dict[str, str]:
 def _extend(flow: Dataflow, trace: Trace, variables: Sequence[Variable], assigned: dict[int, Any]) -> Dataflow:
     """Adds the variables' last values to a section's outputs."""
     refs = [assigned[id(v)] if id(v) in assigned else trace.ref(trace.first_value(v)) for v in variables]
-    return Dataflow(flow.name, flow.inputs, flow.nodes, [*flow.outputs, *refs], bool(variables))
+    return Dataflow(flow.name, flow.inputs, flow.nodes, [*flow.outputs, *refs], bool(variables), queues=flow.queues)
 
 
 def cond(pred: TensorLike, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

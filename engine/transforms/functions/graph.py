@@ -69,6 +69,7 @@ class Dataflow:
     outputs: Sequence[Ref]
     assigns: bool = False  # its last outputs are the new values of variables
     jit_compile: bool = False
+    queues: frozenset[object] = frozenset()  # keeps alive the parallel devices that its nodes name
     lowered: dict[Any, Any] = field(default_factory=dict)  # its placed forms, by where its inputs are
 
     @property

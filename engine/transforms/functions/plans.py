@@ -17,6 +17,9 @@ class Plans:
         self._runtime = runtime
         self._plans: dict[Any, Plan] = {}
 
+    def queues(self) -> frozenset[object]:
+        return frozenset(plan.queue for plan in self._plans.values())
+
     def of(
         self, op: Op, kinds: Sequence[Kind | type], attrs: dict[str, Any], device: DeviceName | None, site: Site
     ) -> Plan:

@@ -117,7 +117,7 @@ class Trace:
     def dataflow(self, outputs: Sequence[Tensor], *, assigns: bool = False, jit_compile: bool = False) -> Dataflow:
         """The section just recorded. Its inputs are filled in by `seal`, once every section has been recorded."""
         refs = [self.ref(output._value) for output in outputs]
-        return Dataflow(self.name, {}, list(self.nodes), refs, assigns, jit_compile)
+        return Dataflow(self.name, {}, list(self.nodes), refs, assigns, jit_compile, self._plans.queues())
 
     def seal(self, *flows: Dataflow) -> None:
         inputs = [*self.parameters, *(value for slot in self.slots.values() for value in slot.values)]

@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 
 from eagre.actors.placement import Question
-from eagre.devices.protocol import components
 from eagre.devices.protocol.errors import InvalidArgumentError
 from eagre.devices.protocol.names import LOCAL_CPU, PARALLEL, name_text, parse_request
 from eagre.engine.base import rules
@@ -39,10 +38,7 @@ class ParallelDevice:
         members = _members(self._context, list(names))
         self.name = str(LOCAL_CPU._replace(type=PARALLEL, number=next(_numbers)))
         self.components = tuple(member.device for member in members)
-        for member, definition in zip(members, components.definitions(self.name, self.components), strict=True):
-            member.kernels.update(definition)
-        self._context._runtime.group(self.name, members)
-        self._group: Group = group_named(self._context._runtime, self.name, "ParallelDevice")
+        self._group = self._context._runtime.add_group(self.name, members, self)
 
     def __len__(self) -> int:
         return len(self.components)

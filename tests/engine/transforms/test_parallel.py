@@ -167,6 +167,39 @@ def test_a_parallel_device_belongs_to_its_context_and_keeps_it_alive(ctx):
     assert watched() is None
 
 
+def test_dropped_parallel_devices_are_freed_with_their_copies(ctx):
+    weight, groups = eg.ones(1000, device="CPU:0") + 1, []
+    gained, queues = memory_meter(ctx, CPU1), len(ctx._runtime.sender.queues)
+    for _ in range(20):
+        pd = eg.ParallelDevice(["CPU:0", "CPU:1"])
+        assert parts(pd, all_reduce(eg.sum(weight * pd.scalars([1, 2])))) == [6000, 6000]
+        groups.append((pd.name, weakref.ref(pd._group)))
+    assert gained() == weight.nbytes and len(ctx._runtime.sender.queues) <= queues + 1
+    del pd, weight
+    assert eventually(lambda: not any(group() for _, group in groups))
+    assert eventually(lambda: not any(f"component {name}" in ctx._queue(CPU1).kernels for name, _ in groups))
+    with pytest.raises(InvalidArgumentError, match="has been freed"):
+        eg.ones(1, device=groups[0][0])
+
+
+def test_tensors_traces_and_history_outlive_their_parallel_device(ctx):
+    def total(x):
+        pd = eg.ParallelDevice(["CPU:1", "CPU:0"])
+        return pd.gather(x * pd.replica_id()).sum()
+
+    traced = eg.function(lambda x: eg.cond(x > 0, lambda: total(x), lambda: x))
+    assert traced(eg.asarray(2, device="CPU:0")).item() == 2
+    kept, pd = eg.ParallelDevice(["CPU:0", "CPU:1"]).scalars([1, 2]), eg.ParallelDevice(["CPU:1", "CPU:0"])
+    bad, group = pd.gather(eg.log(-eg.astype(pd.replica_id(), "float32")) + 1), weakref.ref(pd._group)
+    key = f"component {pd.name}"
+    del pd
+    assert eventually(lambda: group() is None and key not in ctx._queue(CPU0).kernels)
+    assert traced(eg.asarray(3, device="CPU:1")).item() == 3
+    assert "CPU:0: 6\nCPU:1: 6" in repr(all_reduce(kept * 2))
+    found = eg.debug.first_nonfinite(bad, nan_only=True)
+    assert (found.op, found.device) == ("log", CPU0)
+
+
 def test_each_component_draws_differently_and_repeatably(pd, ctx):
     def draws():
         ctx.set_global_seed(3)
