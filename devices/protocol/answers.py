@@ -7,6 +7,8 @@ import numpy as np
 
 from eagre.devices.protocol.instructions import INLINE_BYTES, Request
 
+_SMALL_BYTES = 1024  # an array this small is quicker to copy than for Ray to share
+
 
 class _Large(list[Any]):
     """Ray pickles this whole. A plain list it takes apart with msgpack, and long ones came back mixed up."""
@@ -19,7 +21,7 @@ def pack(answer: Any, request: Request | None) -> Any:
         return _in_parts([answer]) if _is_plain(answer) and answer.nbytes < INLINE_BYTES else answer
     if request.method != "fetch":
         return pickle.dumps((answer, False), 5)
-    if sum([value.nbytes for value in answer]) > INLINE_BYTES:
+    if sum([value.nbytes for value in answer]) > max(INLINE_BYTES, _SMALL_BYTES * len(answer)):
         return _Large(answer)
     return _in_parts(answer)
 

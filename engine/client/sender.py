@@ -87,6 +87,7 @@ class Sender:
         self._idle = False
         self._full: Backpressure = {}  # replaced, never changed
         self._sending = threading.Lock()  # held by the sender thread while it works, or by a reader that sends inline
+        self._handing_over = threading.RLock()  # a signal handler may issue ops too
         self._inline: _InlineBatch | None = None  # about to be sent
         self._was_read = False  # since the last tick
         self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
@@ -108,9 +109,15 @@ class Sender:
         # While any device is full, the limit counts down from zero, so that every op comes here.
         if self._full and self._full.keys().isdisjoint(devices) and len(self.log) < BATCH_ENTRIES + self.log_limit:
             return
-        # Waiting gives the sender the GIL at once, instead of at the next thread switch.
-        while wait := next(filter(None, map(self.run(self._send_full_log).get, devices)), None):
+        while wait := next(filter(None, map(self._hand_over().get, devices)), None):
             wait()
+
+    def _hand_over(self) -> Backpressure:
+        """Has a full log sent. Waiting gives the sender the GIL at once, instead of at the next thread switch."""
+        if threading.get_ident() == self._thread.ident:  # in a finalizer; the lock's holder may be waiting for it
+            return {}
+        with self._handing_over:  # one thread at a time, or each that found the log full would send a tiny batch
+            return self.run(self._send_full_log) if len(self.log) > self.log_limit else self._full
 
     def post(self, job: Callable[[], object]) -> None:
         """Runs a job on the sender thread, soon, and in order with the ops."""
