@@ -10,7 +10,6 @@ import ctypes
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from itertools import compress
 from types import FrameType
 from typing import Any, TypeVar
@@ -60,12 +59,17 @@ def deferring_signals(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
             _install(handlers, actions)
             raise
         finally:
-            if arrived:
-                with ExitStack() as stack:  # runs each, even if another raises
-                    while arrived:
-                        number, frame = arrived.popitem()
-                        stack.callback(handlers[number], number, frame)
-                    del frame  # or this frame and that one would keep each other alive
+            _handle(arrived, handlers)
+
+
+def _handle(arrived: dict[int, FrameType | None], handlers: dict[int, Any]) -> None:
+    """Runs each handler, even if an earlier one raises."""
+    if arrived:
+        number = next(iter(arrived))
+        try:
+            handlers[number](number, arrived.pop(number))
+        finally:
+            _handle(arrived, handlers)
 
 
 def _install(handlers: dict[int, Any], actions: dict[int, Any]) -> None:

@@ -12,7 +12,7 @@ HANG_SECONDS = 100  # less than any wait of last resort in the engine
 class Clockwork:
     """Runs tasks one at a time, each until it waits. It stands in for the modules `time` and `threading`."""
 
-    Lock = staticmethod(threading.Lock)
+    Lock, RLock = staticmethod(threading.Lock), staticmethod(threading.RLock)
 
     def __init__(self, seed):
         self.draw = random.Random(seed)

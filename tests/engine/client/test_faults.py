@@ -5,7 +5,9 @@ import os
 import random
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -143,9 +145,12 @@ def test_what_a_signal_handler_raises_during_a_wait_arrives_as_it_is(ctx, monkey
         interrupt_repeatedly(wait, 20, kind)
     with Gate([1, 2]) as gate:
         result = gate.tensor() + 1
-        for wait in (result.numpy, result.wait, result.__repr__, eg.async_wait, lambda: eg.get([result, ready])):
+        for wait in (result.numpy, result.wait, result.__repr__, eg.async_wait, partial(eg.get, [result, ready])):
             interrupt_repeatedly(wait, 5, kind)
     assert_same(result, [2, 3])
+    watched = weakref.ref(result)
+    del result, wait
+    assert watched() is None  # no cycle holds the frames that were interrupted
 
 
 def test_eight_threads_share_a_context(ctx):
