@@ -32,14 +32,21 @@ _ACTIVE_TICKS = 4  # short waits before it idles; few, as each wake-up takes a c
 _MAX_INLINE_ENTRIES = 256
 
 T = TypeVar("T")
+Backpressure = dict[DeviceQueue, Callable[[], object]]  # the devices that must get no more for now, with a short wait
 
 
 class WeakValue(weakref.ref[Any]):
     """Joins the log, as a free, when its value is dropped. No Python code runs then, so no Ctrl-C is swallowed."""
 
-    __slots__ = ("record",)
+    __slots__ = ("record", "shared")
 
     record: Record  # of the op that made the value, with the value's own id
+    shared: Record  # set for an op's later outputs, whose own records leave out the operands
+
+    @property
+    def full_record(self) -> Record:
+        """The op's record as it was sent, with the id of its first output."""
+        return getattr(self, "shared", self.record)
 
 
 class Supervision(Protocol):
@@ -51,8 +58,7 @@ class Supervision(Protocol):
 
     def poll(self, *, idle: bool) -> None: ...
 
-    def backpressure(self) -> Callable[[], object] | None:
-        """A short wait, if the caller must not issue more for now."""
+    def backpressure(self) -> Backpressure: ...
 
 
 class _InlineBatch(NamedTuple):
@@ -79,7 +85,9 @@ class Sender:
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # how often a fast path gave up, by path and reason
         self._wakeups: SimpleQueue[object] = SimpleQueue()
         self._idle = False
+        self._full: Backpressure = {}  # replaced, never changed
         self._sending = threading.Lock()  # held by the sender thread while it works, or by a reader that sends inline
+        self._handing_over = threading.RLock()  # a signal handler may issue ops too
         self._inline: _InlineBatch | None = None  # about to be sent
         self._was_read = False  # since the last tick
         self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
@@ -90,16 +98,26 @@ class Sender:
 
     # For any thread.
 
-    def wake_or_wait(self) -> None:
-        """Wakes an idle sender, or hands it a full log and waits while too much is in flight."""
+    def wake_or_wait(self, *targets: DeviceQueue) -> None:
+        """Wakes an idle sender, or hands it a full log and waits while the next op's devices have too much to do."""
         self.check_open()
         if self._idle and len(self.log) < BATCH_ENTRIES:
             self._idle, self.log_limit = False, BATCH_ENTRIES
             self._wakeups.put(None)
             return
-        # Waiting gives the sender the GIL at once, instead of at the next thread switch.
-        while (wait := self.run(self._send_full_log)) is not None:
+        devices = [member for queue in targets for member in queue.members]
+        # While any device is full, the limit counts down from zero, so that every op comes here.
+        if self._full and self._full.keys().isdisjoint(devices) and len(self.log) < BATCH_ENTRIES + self.log_limit:
+            return
+        while wait := next(filter(None, map(self._hand_over().get, devices)), None):
             wait()
+
+    def _hand_over(self) -> Backpressure:
+        """Has a full log sent. Waiting gives the sender the GIL at once, instead of at the next thread switch."""
+        if threading.get_ident() == self._thread.ident:  # in a finalizer; the lock's holder may be waiting for it
+            return {}
+        with self._handing_over:  # one thread at a time, or each that found the log full would send a tiny batch
+            return self.run(self._send_full_log) if len(self.log) > self.log_limit else self._full
 
     def post(self, job: Callable[[], object]) -> None:
         """Runs a job on the sender thread, soon, and in order with the ops."""
@@ -173,7 +191,8 @@ class Sender:
         if self._inline is None:
             return None
         (queue, taken, freed, payload, has_entries), history = self._inline, self.history
-        call = Call(queue, queue.in_flight, queue.sent + 1, self.cluster.run(queue.device, payload, {}))
+        reply = self.cluster.guarded(self.cluster.run, queue.device, payload, {})
+        call = Call(queue, queue.in_flight, queue.sent + 1, reply)
         steps: list[tuple[Any, ...]] = [
             (operator.delitem, self.log, slice(taken)),
             *[(self.live.pop, id, None) for id in freed],
@@ -249,21 +268,22 @@ class Sender:
             queue.kernels.pop(key, None)
         return missing, forgotten
 
-    def _send_full_log(self) -> Callable[[], object] | None:
+    def _send_full_log(self) -> Backpressure:
         before = [queue.sent for queue in self.queues]
         self.flush()
         calls = sum(queue.sent > sent for queue, sent in zip(self.queues, before, strict=False))
         self.log_limit = BATCH_ENTRIES * min(max(calls // 2, 1), _MAX_BATCH_FACTOR)  # so that each call stays full
         return self._backpressure()
 
-    def _backpressure(self) -> Callable[[], object] | None:
-        backpressure = self._supervisor.backpressure()
+    def _backpressure(self) -> Backpressure:
+        full = self._supervisor.backpressure()
         for queue in self.queues:
             if (call := queue.in_flight.backpressure()) is not None:
-                backpressure = partial(call.reply.done, 0.1)
-        if backpressure is not None:
+                full[queue] = partial(call.reply.done, 0.1)
+        if full:
             self._idle, self.log_limit = False, -1
-        return backpressure
+        self._full = full
+        return full
 
     def _serve(self) -> None:
         quiet_ticks = 0
@@ -283,7 +303,7 @@ class Sender:
                     if woken or not was_read or self._idle:
                         self._drain(flush=not woken)
                     self._supervisor.poll(idle=self._idle)
-                    if self._backpressure() is None and quiet_ticks > _ACTIVE_TICKS:
+                    if not self._backpressure() and quiet_ticks > _ACTIVE_TICKS:
                         self._idle, self.log_limit = True, -1
         except FailedPreconditionError as error:
             self.abandon(error.message)
@@ -297,6 +317,7 @@ class Sender:
             self.log.clear()
             self.live.clear()
             self.queues.clear()
+            self._full = {}
             self.history = History()
 
     def _drain(self, flush: bool) -> None:

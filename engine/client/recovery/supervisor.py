@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from queue import Empty
 from typing import TYPE_CHECKING
 
 from eagre.actors import scheduler_state as events
@@ -13,8 +14,9 @@ from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.queues import Call, DeviceQueue, InFlight
 from eagre.engine.client.recovery.checkpoints import Checkpoints
 from eagre.engine.client.recovery.replaying import renew_imports, replay
+from eagre.engine.client.recovery.silence import SilenceWatch
 from eagre.engine.client.scheduler_link import SchedulerLink
-from eagre.engine.client.sender import Sender
+from eagre.engine.client.sender import Backpressure, Sender
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Reply
@@ -39,6 +41,7 @@ class Supervisor:
         self.recovery = recovery
         self.checkpoints = Checkpoints(sender, manager, keeps_values=recovery)
         self._restart_reports: dict[InFlight, Reply] = {}  # whether the process before each new one fell short
+        self._silence = SilenceWatch(sender)
         self._last_check = time.monotonic()
         self.periodic_jobs: list[Callable[[], None]] = []  # run at each health check
 
@@ -54,9 +57,10 @@ class Supervisor:
             self._last_check += elapsed
             self._check_health()
             self.checkpoints.periodic_check(elapsed)
+            self._silence.periodic_check(elapsed)
         self.checkpoints.poll()
 
-    def backpressure(self) -> Callable[[], object] | None:
+    def backpressure(self) -> Backpressure:
         return self.checkpoints.backpressure()
 
     def _check_health(self) -> None:
@@ -75,7 +79,7 @@ class Supervisor:
             call.note_answer()
         except UnavailableError as error:
             self.handle_death(call, error.message)
-        except TimeoutError:
+        except Empty:
             pass
 
     def handle_death(self, call: Call, cause: str) -> Failure | None:
@@ -109,7 +113,7 @@ class Supervisor:
         reply = self._restart_reports.pop(queue.in_flight, None)
         try:
             return reply is not None and reply.get()
-        except (TimeoutError, UnavailableError):
+        except (Empty, UnavailableError):
             return True
 
     def _rebuild(self, queue: DeviceQueue, epoch: int, cause: str, moves: bool) -> None:
