@@ -78,7 +78,7 @@ FUNCTIONS = {
     "signal.fftconvolve": lambda x, y: signal.fftconvolve(y, y[:5]),
     "signal.hilbert": lambda x, y: signal.hilbert(y),
     "signal.resample": lambda x, y: signal.resample(y, 20),
-    "signal.vectorstrength": lambda x, y: signal.vectorstrength(y, 2.0),
+    "signal.vectorstrength": lambda x, y: signal.vectorstrength(y, 2),  # a Python float would make it float32
 }
 
 

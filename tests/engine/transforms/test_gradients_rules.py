@@ -124,6 +124,7 @@ COMPLEX_TOO = {
     "small powers": (lambda x: (x**0, x**1, x**2, (-x) ** 3, x ** np.arange(3, dtype="uint8")), (3,)),
     "where": (lambda a, b: (eg.where(MASK, a, b), eg.where(MASK, 1.0, b)), (2, 3), ()),
     "astype": (lambda x: eg.astype(x, eg.complex128), (3,)),
+    "checked_cast": (lambda x: eg.convert_to_matching([x.real + 0j], [x.real.dtype], x.real.dtype)[1], (3,)),
     "add_n": (lambda a, b: eg.add_n([a, b, 0.5, a]), (3, 2), (2,)),
     "std": (lambda x: eg.std(x, axis=0, correction=1), (3, 2)),
     "cumulative_sum": (lambda x: (x.cumsum(), eg.cumulative_sum(x, axis=0, include_initial=True)), (3, 2)),
