@@ -138,10 +138,10 @@ class Stream:
 
     def _answer(self, request: Request) -> Any:
         answer = getattr(self, request.method)(*request.args)
-        if request.method not in ("fetch", "describe", "settle"):
+        if request.method not in ("fetch", "describe", "unreported_failures"):
             return answer
         # A barrier repeats them, since a read that timed out never saw its answer.
-        sites = self.executor.steps.lost_digits.report(repeat=request.method == "settle")
+        sites = self.executor.steps.lost_digits.report(repeat=request.method == "unreported_failures")
         return Warned(answer, sites) if sites else answer
 
     # The requests.

@@ -48,7 +48,7 @@ class Scope:
 
 @lru_cache(maxsize=4096)
 def _eager_scope(device: DeviceName | None, synchronous: bool, precision: int | None = None) -> Scope:
-    return Scope(device, synchronous, None, precision)
+    return Scope(device, synchronous, precision=precision)
 
 
 current_scope: ContextVar[Scope] = ContextVar("eagre_scope", default=_eager_scope(None, False))  # noqa: B039
@@ -104,7 +104,7 @@ def in_64_bits(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     if outer.interpreter is None:
         scope = _eager_scope(outer.device, outer.synchronous, 64)
     else:
-        scope = Scope(outer.device, outer.synchronous, outer.interpreter, 64)
+        scope = Scope(outer.device, outer.synchronous, outer.interpreter, precision=64)
     variables = copy_context()  # so that there is nothing to reset, even after Ctrl-C
     variables.run(current_scope.set, scope)
     return variables.run(function, *args, **kwargs)
