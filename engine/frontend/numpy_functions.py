@@ -1,4 +1,7 @@
-"""The NumPy functions that run on tensors, each with NumPy's arguments as far as eagre has them."""
+"""The NumPy functions that run on tensors, each with NumPy's arguments as far as eagre has them.
+
+They are called with a default precision of 64, which gives NumPy's dtypes.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,9 +12,9 @@ from typing import Any
 import numpy
 
 from eagre.devices.kernels.floats import wide_dtype
-from eagre.devices.protocol.dtypes import promote
+from eagre.devices.protocol.dtypes import float16, float64, promote
+from eagre.devices.protocol.host_data import as_host_array, leaf_types
 from eagre.engine.base.ufuncs import OPS
-from eagre.engine.core.host_data import leaf_types
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import (
     data_types,
@@ -35,18 +38,32 @@ np: Any = numpy
 
 Table = dict[Any, Callable[..., Any]]
 
+
+def _floating(x: TensorLike) -> Tensor:
+    """`x` in the dtype in which a ufunc of floats takes it: the narrowest that holds its values."""
+    x = asarray(x)
+    if (dtype := x._spec.dtype) is None:
+        return x * 1.0
+    return numerics.astype(x, promote((dtype, float16)), copy=False) if dtype.kind in "biu" else x
+
+
+def _scaled(factor: float, x: TensorLike) -> Tensor:
+    x = _floating(x)
+    return x * factor if x._spec.dtype is None else _rounded(_summable(x) * factor, x.dtype)
+
+
 UFUNCS: Table = {getattr(np, name): getattr(elementwise, name) for name in OPS} | {
-    np.deg2rad: lambda x: x * (math.pi / 180),
-    np.degrees: lambda x: x * (180 / math.pi),
+    np.deg2rad: partial(_scaled, math.pi / 180),
+    np.degrees: partial(_scaled, 180 / math.pi),
     np.divmod: Tensor.__divmod__,
-    np.exp2: lambda x: 2.0**x,
-    np.fabs: lambda x: abs(x * 1.0),
+    np.exp2: lambda x: 2.0 ** _floating(x),
+    np.fabs: lambda x: abs(_floating(x)),
     np.fmax: lambda a, b: numerics.where(elementwise.isnan(a) | elementwise.greater(b, a), b, a),
     np.fmin: lambda a, b: numerics.where(elementwise.isnan(a) | elementwise.less(b, a), b, a),
     np.matmul: linear_algebra.matmul,
-    np.rad2deg: lambda x: x * (180 / math.pi),
-    np.radians: lambda x: x * (math.pi / 180),
-    np.rint: lambda x: numerics.round(x * 1.0),
+    np.rad2deg: partial(_scaled, 180 / math.pi),
+    np.radians: partial(_scaled, math.pi / 180),
+    np.rint: lambda x: numerics.round(_floating(x)),
     np.vecdot: linear_algebra.vecdot,
 }
 
@@ -99,7 +116,7 @@ def _array_equal(a1: TensorLike, a2: TensorLike) -> Tensor:
 
 def _wide(x: TensorLike) -> TensorLike:
     """Python's numbers in 64 bits, as NumPy reads them."""
-    return asarray(x) if any(issubclass(leaf, Tensor) for leaf in leaf_types(x)) else np.asarray(x)
+    return asarray(x) if any(issubclass(leaf, Tensor) for leaf in leaf_types(x)) else as_host_array(x, None, 64)
 
 
 def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
@@ -119,7 +136,8 @@ def _nansum(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 
 def _summable(x: Tensor) -> Tensor:
-    return numerics.astype(x, wide_dtype(x.dtype), copy=False)
+    """`x` in a dtype whose sums neither wrap around nor stall."""
+    return numerics.astype(x, float64 if x.dtype.kind in "biu" else wide_dtype(x.dtype), copy=False)
 
 
 def _rounded(result: Tensor, dtype: Any) -> Tensor:
@@ -141,8 +159,9 @@ def _average(a: TensorLike, axis: int | None = None, weights: TensorLike = None,
         if axis is None or weights.shape != (a.shape[axis],):
             raise ValueError(f"average: weights of shape {weights.shape} fit neither {a.shape} nor its axis {axis}")
         weights = weights[(..., *[None] * (a.ndim - 1 - axis % a.ndim))]
-    dtype, weights = promote((a.dtype, weights.dtype)), manipulation.broadcast_to(_summable(weights), _sizes(a))
-    return _rounded((_summable(a) * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims), dtype)
+    dtype = promote((a.dtype, weights.dtype, float64 if a.dtype.kind in "biu" else a.dtype))
+    weights = manipulation.broadcast_to(numerics.astype(weights, wide_dtype(dtype), copy=False), _sizes(a))
+    return _rounded((a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims), dtype)
 
 
 def _median(a: Tensor, axis: int | None = None) -> Tensor:
@@ -155,6 +174,7 @@ def _median(a: Tensor, axis: int | None = None) -> Tensor:
 def _cov(m: TensorLike, y: TensorLike = None, rowvar: bool = True, *, ddof: int = 1) -> Tensor:
     parts = [asarray(_wide(x)) for x in (m, y) if x is not None]
     rows = joining.concat([x.T if x.ndim > 1 and not rowvar else _at_least(2, x) for x in parts])
+    rows = numerics.astype(rows, promote((rows.dtype, float64)), copy=False)
     centred = rows - rows.mean(1, keepdims=True)
     return (centred @ centred.T.conj() / (rows._length(1) - ddof)).squeeze()
 
@@ -198,6 +218,16 @@ def _with_one_nan(values: Tensor, *details: Tensor) -> list[Tensor]:
     return [values[kept], indices[kept], inverse, counts[kept]]
 
 
+def _dot(a: TensorLike, b: TensorLike) -> Tensor:
+    a, b = _wide(a), _wide(b)
+    return elementwise.multiply(a, b) if 0 in (a.ndim, b.ndim) else Tensor.dot(a, b)
+
+
+def _diff(a: TensorLike, n: int = 1, axis: int = -1, prepend: TensorLike = None, append: TensorLike = None) -> Tensor:
+    prepend, append = (None if end is None else _wide(end) for end in (prepend, append))
+    return joining.diff(a, n=n, axis=axis, prepend=prepend, append=append)
+
+
 def _diag(v: Tensor, k: int = 0) -> Tensor:
     if v.ndim not in (1, 2):
         raise ValueError(f"diag takes a vector or a matrix, not a tensor of shape {v.shape}")
@@ -233,7 +263,7 @@ def _along_axes(name: str, default: Any, a: Tensor, s: Any = None, axes: Any = N
 
 
 # Each of these is called as the method of the same name.
-_METHODS = """all any argmax argmin argsort copy cumprod cumsum diagonal dot max mean min nonzero prod ravel repeat
+_METHODS = """all any argmax argmin argsort copy cumprod cumsum diagonal max mean min nonzero prod ravel repeat
     round squeeze std sum swapaxes take trace var"""
 # Each of these has the same name and arguments in a module of ops.
 _ALIKE = {
@@ -308,7 +338,7 @@ FUNCTIONS: Table = {
     np.corrcoef: _corrcoef,
     np.cov: _cov,
     np.count_nonzero: lambda a, axis=None, *, keepdims=False: reductions.count_nonzero(a, axis=axis, keepdims=keepdims),
-    np.diff: lambda a, n=1, axis=-1, **ends: joining.diff(a, n=n, axis=axis, **ends),
+    np.diff: _diff,
     np.flatnonzero: lambda a: nonzero(a.ravel())[0],
     np.isin: lambda element, test_elements, *, invert=False: sets.isin(element, _wide(test_elements), invert=invert),
     np.median: _median,
@@ -322,6 +352,7 @@ FUNCTIONS: Table = {
     # Linear algebra.
     np.cross: lambda a, b, *, axis=-1: linear_algebra.cross(a, b, axis=axis),
     np.diag: _diag,
+    np.dot: _dot,
     np.einsum: lambda subscripts, *operands, optimize=False: einsum(subscripts, *operands),
     np.inner: lambda a, b: linear_algebra.tensordot(a, b, axes=(-1, -1)),
     np.linalg.norm: _norm,
