@@ -6,8 +6,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, SupportsIndex, TypeVar, overload
@@ -17,6 +16,7 @@ from eagre.devices.protocol.dtypes import WITH_VARIANTS
 from eagre.devices.protocol.errors import FailedPreconditionError, NotFoundError
 from eagre.devices.protocol.instructions import Request
 from eagre.devices.protocol.names import LOCAL_CPU, LOCAL_JOB, PARALLEL, malformed, name_text, parse_name
+from eagre.engine.base.blocks import Block, setting
 from eagre.engine.base.op import custom_ops
 from eagre.engine.base.options import MAX_CPU_DEVICES, DevicePolicy, check_count, make_options
 from eagre.engine.client.queues import DeviceQueue
@@ -28,6 +28,7 @@ from eagre.engine.runtime.status import Status, status
 T = TypeVar("T")
 
 placement_logger = logging.getLogger("eagre.placement")
+current_trace: Any = None  # `scope.py` imports this module, and then puts its function here
 
 
 class DeviceRecord(NamedTuple):
@@ -51,6 +52,8 @@ class _Setting(Generic[T]):
         return self if context is None else getattr(context._options, self._name)
 
     def __set__(self, context: "Context", value: T) -> None:
+        if (trace := current_trace()) is not None:
+            trace.note_setting(self._name)
         changes: dict[str, Any] = {self._name: value}
         context._options = replace(context._options, **changes)
         context._reconfigure()
@@ -124,14 +127,9 @@ class Context:
         if self._started is not None:
             lifetime.end(self._started, reason)
 
-    @contextmanager
-    def as_default(self) -> Iterator[Self]:
+    def as_default(self) -> Block[Self]:
         """Makes this the current context of this thread or asyncio task."""
-        token = current_context.set(self)
-        try:
-            yield self
-        finally:
-            current_context.reset(token)
+        return setting(current_context, self)
 
     def list_physical_devices(self, type: str | None = None) -> list[DeviceRecord]:
         """The hardware: one CPU for each node, however it is split."""
@@ -189,7 +187,10 @@ class Context:
 
     def set_global_seed(self, seed: SupportsIndex) -> None:
         """Makes the draws of `eg.random` that follow repeatable."""
-        self._random = (operator.index(seed) % 2**64, itertools.count())
+        seed = operator.index(seed) % 2**64
+        if (trace := current_trace()) is not None:
+            trace.note_seed(self, seed)
+        self._random = (seed, itertools.count())
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else "not started" if self._started is None else "running"

@@ -1,25 +1,32 @@
 """Scopes: what the `with` blocks around an op ask of it. Each thread and asyncio task has its own."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
 
 from eagre.devices.protocol.names import PARALLEL, DeviceName, parse_request
+from eagre.engine.base.blocks import Block, setting
 from eagre.engine.base.op import Op
+from eagre.engine.base.sites import GradientOf
+from eagre.engine.runtime import context
 from eagre.engine.runtime.context import Context, DeviceRecord
 from eagre.engine.runtime.value import Value
 
 
 class Tracer(Protocol):
-    """A function's trace, as variables, random draws and in-place updates see it."""
+    """A function's trace, as variables, random draws, settings and tensors see it."""
 
     context: Context
 
     def read(self, variable: Any) -> Value: ...
     def assign(self, variable: Any, new: Any) -> None: ...
+    def note_use(self, handle: Any) -> None: ...
+    def note_generator(self, generator: Any) -> None: ...
+    def note_seed(self, context: Context, seed: int) -> None: ...
+    def note_setting(self, name: str) -> None: ...
     def note_update(self, handle: Any) -> None: ...
     def draw(self, next_key: Callable[[], Sequence[Any]]) -> list[Any]: ...
 
@@ -44,11 +51,12 @@ class Scope:
     synchronous: bool = False
     interpreter: Interpreter | None = None
     precision: int | None = None  # inside NumPy's functions, in place of the context's default precision
+    gradient_of: GradientOf | None = None  # gives each forward line's backward ops plans of their own
 
 
 @lru_cache(maxsize=4096)
 def _eager_scope(device: DeviceName | None, synchronous: bool, precision: int | None = None) -> Scope:
-    return Scope(device, synchronous, precision=precision)
+    return Scope(device, synchronous, None, precision)
 
 
 current_scope: ContextVar[Scope] = ContextVar("eagre_scope", default=_eager_scope(None, False))  # noqa: B039
@@ -58,40 +66,35 @@ def scope_of(device: DeviceName | None, synchronous: bool, interpreter: Interpre
     return _eager_scope(device, synchronous) if interpreter is None else Scope(device, synchronous, interpreter)
 
 
-@contextmanager
-def entered(device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None) -> Iterator[None]:
-    token = current_scope.set(scope_of(device, synchronous, interpreter))
-    try:
-        yield
-    finally:
-        current_scope.reset(token)
+def entered(device: DeviceName | None, synchronous: bool, interpreter: Interpreter | None) -> Block[Scope]:
+    return setting(current_scope, scope_of(device, synchronous, interpreter))
 
 
-@contextmanager
-def device(name: str | DeviceRecord) -> Iterator[None]:
+def _within(inner: Callable[[Scope], Scope]) -> Block[None]:
+    """A scope derived from the one around it when it is entered. For a decorator, that is in each call."""
+    return Block(lambda changes: changes.set(current_scope, inner(current_scope.get())))
+
+
+def on_device(name: str | DeviceRecord, outer: Scope) -> Scope:
+    return scope_of(parse_request(name).within(outer.device or DeviceName()), outer.synchronous, outer.interpreter)
+
+
+def device(name: str | DeviceRecord) -> Block[None]:
     """Places the ops inside on a device, such as `"CPU:1"`. Nested scopes merge field by field."""
-    outer = current_scope.get()
-    with entered(parse_request(name).within(outer.device or DeviceName()), outer.synchronous, outer.interpreter):
-        yield
+    return _within(lambda outer: on_device(name, outer))
 
 
-@contextmanager
-def synchronous() -> Iterator[None]:
+def synchronous() -> Block[None]:
     """Makes the ops inside wait for their results, so that errors raise at the call."""
-    outer = current_scope.get()
-    with entered(outer.device, True, outer.interpreter):
-        yield
+    return _within(lambda outer: scope_of(outer.device, True, outer.interpreter))
 
 
-@contextmanager
-def init_scope() -> Iterator[None]:
+def init_scope() -> Block[None]:
     """Runs the ops inside eagerly, even while a function is being traced."""
-    outer = current_scope.get()
-    with entered(outer.device, outer.synchronous, None):
-        yield
+    return _within(lambda outer: scope_of(outer.device, outer.synchronous, None))
 
 
-def outside_parallel_scope() -> AbstractContextManager[None]:
+def outside_parallel_scope() -> AbstractContextManager[object]:
     """Keeps the tensors made inside ordinary."""
     outer = current_scope.get()
     parallel = outer.device is not None and outer.device.type == PARALLEL
@@ -104,7 +107,7 @@ def in_64_bits(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     if outer.interpreter is None:
         scope = _eager_scope(outer.device, outer.synchronous, 64)
     else:
-        scope = Scope(outer.device, outer.synchronous, outer.interpreter, precision=64)
+        scope = Scope(outer.device, outer.synchronous, outer.interpreter, 64)
     variables = copy_context()  # so that there is nothing to reset, even after Ctrl-C
     variables.run(current_scope.set, scope)
     return variables.run(function, *args, **kwargs)
@@ -118,3 +121,6 @@ def executing_eagerly() -> bool:
 def current_trace() -> Tracer | None:
     interpreter = current_scope.get().interpreter
     return None if interpreter is None else interpreter.trace
+
+
+context.current_trace = current_trace

@@ -3,10 +3,12 @@
 import os
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from eagre.devices.protocol.errors import CancelledError, FailedPreconditionError, UnavailableError
 from eagre.engine.base import waits
+from eagre.engine.base.blocks import Changes, guarded
 from eagre.engine.base.deadlines import wait_for
 from eagre.engine.client.queues import Call, DeviceQueue
 from eagre.engine.runtime.context import context
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 class Profile:
     """What ran inside a `with eg.profile()` block. Afterwards it prints as its summary."""
 
+    _changes: Changes | None = None  # only until it is finished, so that no pickle has it
+
     def __init__(self) -> None:
         self._runtime: Runtime | None = None  # until the devices have answered
         self._measurements = Measurements()
@@ -32,28 +36,46 @@ class Profile:
         runtime = context()._runtime
         if runtime.manager.recording or self._runtime is not None or self._stops is not None:
             raise FailedPreconditionError("profiles cannot be nested or used again; open a new eg.profile() after it")
-        self._runtime = runtime
-        try:
-            for call in _switch(runtime, on=True):  # so that earlier work is no part of it
-                _answer(call)
-        except BaseException:
-            self._stops = _switch(runtime, on=False)
-            raise
-        self._epochs = {queue: queue.epoch for queue in runtime.sender.queues}
-        self._fallbacks = runtime.sender.fallbacks.copy()
-        self._measurements.start = time.time_ns()
-        waits.listeners.append(self._measurements.add_wait)
+        self._changes = Changes()
+        self._changes.make(partial(self._start, runtime))
         return self
 
+    @guarded
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        assert self._runtime is not None
-        waits.listeners.remove(self._measurements.add_wait)
-        self._measurements.issued = time.time_ns()
-        gave_up = self._runtime.sender.fallbacks.copy() - self._fallbacks
-        self._measurements.fallbacks = Counter({(*key, None): count for key, count in gave_up.items()})
-        self._stops = _switch(self._runtime, on=False) if self._runtime.sender.closed is None else []
+        assert self._changes is not None
+        self._changes.undo()
         if kind is None or issubclass(kind, Exception):  # after Ctrl-C, the wait is left to whoever wants the result
             self._finished()
+
+    def _open_changes(self) -> Changes | None:
+        return self._changes
+
+    def _start(self, runtime: Runtime, changes: Changes) -> None:
+        changes.undo_with(partial(self._stop, runtime))
+        self._runtime = runtime
+        for call in _switch(runtime, on=True):  # so that earlier work is no part of it
+            _answer(call)
+        self._epochs = {queue: queue.epoch for queue in runtime.sender.queues}
+        changes.undo_with(partial(self._stop_measuring, runtime, runtime.sender.fallbacks.copy()))
+        self._measurements.start = time.time_ns()
+        waits.listeners.append(self._measurements.add_wait)
+
+    def _stop_measuring(self, runtime: Runtime, earlier_fallbacks: Counter[Any]) -> None:
+        if self._measurements.add_wait in waits.listeners:
+            waits.listeners.remove(self._measurements.add_wait)
+        self._measurements.issued = time.time_ns()
+        gave_up = runtime.sender.fallbacks.copy() - earlier_fallbacks
+        self._measurements.fallbacks = Counter({(*key, None): count for key, count in gave_up.items()})
+
+    def _stop(self, runtime: Runtime) -> None:
+        def stop_once() -> None:  # a device hands over its recording only to the first call
+            if self._stops is None:
+                self._stops = _switch(runtime, on=False)
+
+        if runtime.sender.closed is None:
+            runtime.sender.run(stop_once)
+        else:
+            self._stops = []
 
     def summary(self) -> Summary:
         """Time by device, line and op, memory, transfers and waits, as tables; in a notebook, with a timeline."""
@@ -76,7 +98,7 @@ class Profile:
             recordings = {call.queue.device: _answer(call) for call in self._stops}
             died = {queue.device for queue in self._runtime.sender.queues if queue.epoch > self._epochs.get(queue, 0)}
             self._measurements.finish(recordings, died)
-            self._runtime, self._stops, self._epochs = None, [], {}
+            self._runtime, self._stops, self._epochs, self._changes = None, [], {}, None
         return self._measurements
 
 

@@ -1,15 +1,15 @@
 """Graphs that are built by hand, with placeholders for their inputs."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from eagre.devices.protocol.dtypes import as_dtype
 from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.blocks import Block, Changes
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.ops import arguments, creation
-from eagre.engine.runtime.context import context
+from eagre.engine.runtime.context import Context, context
 from eagre.engine.runtime.scope import current_trace
 from eagre.engine.transforms.functions import executable, listing, passes
 from eagre.engine.transforms.functions.graph import Dataflow
@@ -29,7 +29,16 @@ class Placeholder(Tensor):
 
 
 class _GraphTrace(Trace):
-    """The one kind of trace that takes placeholders."""
+    """The one kind of trace that takes placeholders. Its block runs once, so what is set there is set once."""
+
+    def note_seed(self, context: Context, seed: int) -> None:
+        pass
+
+    def note_setting(self, name: str) -> None:
+        pass
+
+    def note_update(self, handle: Tensor) -> None:
+        self.captures.discard(handle)  # from now on it is a tensor of this graph
 
 
 class Graph:
@@ -39,12 +48,15 @@ class Graph:
         self._trace = _GraphTrace("graph", context())
         self._flows: dict[Any, Dataflow] = {}
 
-    @contextmanager
-    def as_default(self) -> Iterator[Self]:
+    def as_default(self) -> "Block[Graph]":
         """Adds the ops inside to this graph, instead of running them."""
-        self._flows.clear()
-        with self._trace.recording(resume=True):
-            yield self
+
+        def start(changes: Changes) -> Graph:
+            self._flows.clear()
+            self._trace.resume(changes)
+            return self
+
+        return Block(start)
 
     def get_operations(self) -> list[listing.GraphNode]:
         """The placeholders, then the ops in the order in which they were issued."""
@@ -71,7 +83,7 @@ class Graph:
         if not all(isinstance(x, Tensor) for x in wanted):
             raise TypeError("fetches must be a tensor of this graph, or nested lists, tuples and dicts of them")
         variables = [variable for variable, _ in trace.assigned.values()]
-        with trace.recording(resume=True):
+        with Block(trace.resume):
             flow = trace.dataflow([*wanted, *variables], assigns=bool(variables))
         trace.seal(flow)
         key = tuple(flow.outputs), len(flow.inputs)
