@@ -85,7 +85,7 @@ def dispatcher(handles: Handles, operator: Op | None = None) -> Callable[..., An
             return handles.in_full(op, first, second, others, attrs, frame)
         sender = runtime.sender
         if len(sender.log) > sender.log_limit:
-            sender.wake_or_wait()
+            sender.wake_or_wait(plan.queue)
         record: Record = plan.queue_index, plan.code, next(sender.ids), operand1, operand2
         if others:
             record += operands

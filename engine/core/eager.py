@@ -32,7 +32,7 @@ def run(context: Context, op: Op, plan: Plan, inputs: list[Any]) -> list[Value]:
     runtime = context._runtime
     sender, step = runtime.sender, plan.step
     if len(sender.log) > sender.log_limit:
-        sender.wake_or_wait()
+        sender.wake_or_wait(plan.queue)
     if plan.moves:
         warn_of_moves(plan, [getattr(value, "kind", None) for value in inputs])
     for position in plan.moves:
@@ -62,10 +62,14 @@ def _prepare(
 ) -> tuple[list[Value], Record]:
     """An op's output values and its record, which is not yet in the log."""
     runtime = context._runtime
-    values = []
-    for id, kind in zip(tuple(itertools.islice(runtime.sender.ids, len(kinds))), kinds, strict=True):
-        values.append(new_value(context, runtime, kind, (kind.queue.index, code, id, *operands)))
-    return values, values[0].record
+    sender, index = runtime.sender, kinds[0].queue.index
+    first, *later = tuple(itertools.islice(sender.ids, len(kinds)))  # in one call, so that the ids are consecutive
+    record = (index, code, first, *operands)
+    values = [new_value(context, runtime, kinds[0], record)]
+    for id, kind in zip(later, kinds[1:], strict=True):
+        values.append(new_value(context, runtime, kind, (index, code, id)))
+        sender.live[id].shared = record
+    return values, record
 
 
 def receive(context: Context, code: bytes, kind: Kind, transfer: Transfer) -> Value:
@@ -88,7 +92,7 @@ def _copy_on(plan: Plan, source: Value, keep: bool) -> Value:
         return copies[plan.queue]
     copy = _move(plan, source)
     if keep:
-        source.copies = {**copies, plan.queue: copy}
+        source.copies = {queue: kept for queue, kept in copies.items() if not queue.is_dropped} | {plan.queue: copy}
     return copy
 
 
@@ -145,7 +149,7 @@ def route(
                 member.receive((member.index, code, record[OUTPUT], id), transfers[origin, id])
 
     if len(sender.log) > sender.log_limit:
-        sender.wake_or_wait()
+        sender.wake_or_wait(kind.queue, *(origin for origin, _ in sources if uploaded is None))
     sender.log.append(deliver)  # queued for the next batch, which then also has the ops that use the value
     sender.log_limit -= _PENDING_ROUTE
     return value

@@ -1,30 +1,35 @@
 """What goes wrong around a program: interrupts, threads, dead devices, bad input, too much work."""
 
 import gc
+import os
 import random
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from helpers import PATIENCE, Gate, assert_same, device_health, eventually, is_running, memory_meter
 
 import eagre as eg
+from eagre.actors import cluster
 from eagre.engine.client import queues
+from eagre.engine.client.recovery import checkpoints, silence
 from eagre.engine.core import planning
 from eagre.errors import FailedPreconditionError, ResourceExhaustedError
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
 
-def interrupt_repeatedly(step, times):
-    """Calls `step` in a loop that Ctrl-C breaks at a random moment, this many times over."""
+def interrupt_repeatedly(step, times, kind=KeyboardInterrupt):
+    """Calls `step` in a loop that a signal breaks at a random moment, this many times over."""
     delays, raised, caught = random.Random(0), [], 0
 
     def ctrl_c(*_):
-        raised.append(None)
-        raise KeyboardInterrupt
+        raised.append(mark := object())
+        raise kind(mark)
 
     # Hypothesis leaves a callback with the collector, and earlier tests leave finalizers. Either would swallow it.
     gc.collect()
@@ -36,13 +41,14 @@ def interrupt_repeatedly(step, times):
                 signal.setitimer(signal.ITIMER_REAL, 10 ** delays.uniform(-5, -2))
                 while len(raised) == round:
                     step()
-            except KeyboardInterrupt:
-                caught += 1
+            except kind as error:
+                caught += error.args == (raised[-1],)
+                assert signal.getsignal(signal.SIGALRM) is ctrl_c
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
         gc.callbacks[:] = callbacks
-    assert caught == times, "an interrupt was swallowed"
+    assert caught == times, "an interrupt was swallowed or replaced"
 
 
 @pytest.mark.timeout(method="thread")  # the test needs the alarm signal itself
@@ -130,6 +136,23 @@ def test_ctrl_c_abandons_a_wait_and_cancels_nothing():
     assert_same(result, [2, 3])
 
 
+@pytest.mark.timeout(method="thread")
+@pytest.mark.parametrize("kind", [TimeoutError, SystemExit, RuntimeError])
+def test_what_a_signal_handler_raises_during_a_wait_arrives_as_it_is(ctx, monkeypatch, kind):
+    monkeypatch.setattr(cluster, "SLICE_SECONDS", 0.01)
+    ready, large = eg.ones(2), eg.ones(200_000)
+    for wait in (lambda: (ready + 1).numpy(), large.numpy, ready.ready, ctx.status):
+        interrupt_repeatedly(wait, 20, kind)
+    with Gate([1, 2]) as gate:
+        result = gate.tensor() + 1
+        for wait in (result.numpy, result.wait, result.__repr__, eg.async_wait, partial(eg.get, [result, ready])):
+            interrupt_repeatedly(wait, 5, kind)
+    assert_same(result, [2, 3])
+    watched = weakref.ref(result)
+    del result, wait
+    assert watched() is None  # no cycle holds the frames that were interrupted
+
+
 def test_eight_threads_share_a_context(ctx):
     meters = [memory_meter(ctx, device) for device in ("CPU:0", "CPU:1")]
     shared, start = [eg.ones(3, device="CPU:0"), eg.Variable(0)], threading.Barrier(8)
@@ -186,6 +209,50 @@ def test_a_caller_waits_while_too_much_is_in_flight_and_then_goes_on():
                 future.result(1.5)
             assert issued[0] < queues.MAX_ENTRIES
         assert_same(future.result(PATIENCE), [total])
+
+
+@pytest.mark.parametrize("full", ["queue", "log"])
+def test_a_full_device_holds_up_only_the_ops_that_need_it(ctx, monkeypatch, full):
+    sender, busy, idle = ctx._runtime.sender, ctx._queue("CPU:0"), eg.zeros(1, device="CPU:1").wait()
+    monkeypatch.setattr(checkpoints, "_TIMEOUT_SECONDS", PATIENCE)
+    if full == "queue":
+        monkeypatch.setattr(queues, "MAX_ENTRIES", 5000)
+    else:
+        sender.run(ctx._runtime.supervisor.checkpoints.begin)
+        assert eventually(lambda: ctx._runtime.supervisor.checkpoints._attempt is None)
+        monkeypatch.setattr(sender.history, "budget", 200_000)
+
+    def add(x, times):
+        for _ in range(times):
+            x = x + 1
+        return x
+
+    with ThreadPoolExecutor(3) as pool:
+        with Gate([0]) as gate:
+            blocked = gate.tensor()
+            filling = pool.submit(add, blocked, 20_000)
+            assert eventually(lambda: busy in sender._full)
+            moving = pool.submit(blocked.cpu, 1)
+            assert pool.submit(lambda: add(idle, 200).numpy(PATIENCE)).result(PATIENCE / 2) == [200]
+            assert not filling.done() and not moving.done()
+        assert_same(filling.result(PATIENCE), [20_000])
+        assert_same(moving.result(PATIENCE), [0])
+
+
+def test_a_wait_for_a_stopped_device_says_so_and_goes_on_when_it_does(ctx, monkeypatch, caplog):
+    x, pid = eg.ones(2, device="CPU:1").wait(), device_health(ctx, "CPU:1")["pid"]
+    monkeypatch.setattr(silence, "SILENCE_SECONDS", 0.3)
+    with ThreadPoolExecutor(1) as pool:
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            reading = pool.submit((x + 1).cpu(0).tolist)
+            assert eventually(lambda: "CPU:1 has not answered" in caplog.text)
+            with pytest.raises(eg.errors.DeadlineExceededError):
+                (x + 2).numpy(0.1)
+            assert eventually(lambda: caplog.text.count("CPU:1 has not answered") >= 2)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert reading.result(PATIENCE) == [2, 2]
 
 
 def test_a_closed_contexts_tensors_say_so_and_others_stay_readable(ctx, new_context, caplog):
