@@ -80,7 +80,9 @@ def main() -> None:
         verdicts.append(verdict(results, expected))
         print(f"{name:<28}{theirs * 1e3:>8.1f} ms{ours * 1e3:>8.1f} ms{speeds[-1]:>8.3f}x  {verdicts[-1]}", flush=True)
     right, same = len(verdicts) - verdicts.count("WRONG"), verdicts.count("same bits")
-    print(f"{right} of {len(verdicts)} right, {same} bit for bit; geometric mean {statistics.geometric_mean(speeds):.3g}x")
+    print(
+        f"{right} of {len(verdicts)} right, {same} bit for bit; geometric mean {statistics.geometric_mean(speeds):.3g}x"
+    )
     sys.exit(right < len(verdicts))
 
 

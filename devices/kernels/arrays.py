@@ -95,7 +95,7 @@ _OWN: dict[str, Callable[..., Any]] = {
 @cache
 def function_named(xp: Module, name: str) -> Callable[..., Any]:
     """Such as "linalg.solve", "add.reduce" or "ndarray.sum"."""
-    return _OWN.get(name) or reduce(getattr, name.split("."), xp)  # type: ignore[return-value, arg-type]
+    return _OWN.get(name) or reduce(getattr, name.split("."), xp)
 
 
 @cache

@@ -117,7 +117,11 @@ def _array_equal(a1: TensorLike, a2: TensorLike) -> Tensor:
 
 def _wide(x: TensorLike) -> TensorLike:
     """Python's numbers in 64 bits, as NumPy reads them."""
-    return asarray(x) if any(issubclass(leaf, Tensor | DeviceArray) for leaf in leaf_types(x)) else as_host_array(x, None, 64)
+    return (
+        asarray(x)
+        if any(issubclass(leaf, Tensor | DeviceArray) for leaf in leaf_types(x))
+        else as_host_array(x, None, 64)
+    )
 
 
 def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:

@@ -40,7 +40,9 @@ class IntegerInfo(NamedTuple):
 
 
 def _dtype_of(x: Any) -> DType:
-    return as_dtype(x.dtype if isinstance(x, Tensor | DeviceArray | np.ndarray | np.generic) else x, arguments.precision())
+    if isinstance(x, DeviceArray):
+        return x._spec.dtype
+    return as_dtype(x.dtype if isinstance(x, Tensor | np.ndarray | np.generic) else x, arguments.precision())
 
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> bool:

@@ -45,7 +45,7 @@ class ndarray(Members, metaclass=_AlsoNumPys):
         cls, shape: Any, dtype: Any = float, buffer: Any = None, offset: int = 0, strides: Any = None, order: Any = None
     ) -> Any:
         if cls is not ndarray:
-            return np.ndarray.__new__(cls, shape, dtype, buffer, offset, strides, order)
+            return np.ndarray.__new__(cls, shape, dtype, buffer, offset, strides, order)  # type: ignore[type-var]
         if buffer is None and strides is None:
             return namespace.wrapped("empty")(shape, dtype, order or "C")
         if not views.is_array(buffer):
@@ -54,7 +54,7 @@ class ndarray(Members, metaclass=_AlsoNumPys):
         return handles.restrided(buffer, (seen.dtype, seen.shape, seen.strides), offset)
 
     def __class_getitem__(cls, item: Any) -> Any:
-        return np.ndarray[item]  # type: ignore[valid-type, misc]
+        return np.ndarray[item]
 
     def __len__(self) -> int:
         return len(self._layout)

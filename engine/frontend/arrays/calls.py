@@ -27,7 +27,7 @@ from eagre.engine.runtime import scope
 _MAX_CALLS = 4096
 _GUESSED_OUTPUTS = 4
 _STATE = Spec(np.dtype("uint8"), (None,))
-_FIXED = frozenset({type(None), type(...), bool, str, type(np._NoValue)})  # type: ignore[attr-defined]
+_FIXED: frozenset[type] = frozenset({type(None), type(...), bool, str, type(np._NoValue)})
 _CONVERTERS = frozenset({"asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "array", "require"})
 
 _calls: dict[Any, Call] = {}
@@ -211,9 +211,7 @@ def _remember(arguments: _Arguments, result: Result) -> Call | None:
     if len(_calls) >= _MAX_CALLS:
         _calls.clear()
     warnings = tuple(warning for warning in result.warnings if type(warning) is not RuntimeWarning)
-    return _calls.setdefault(
-        arguments.key, arguments.call_for(result._replace(warnings=warnings))
-    )
+    return _calls.setdefault(arguments.key, arguments.call_for(result._replace(warnings=warnings)))
 
 
 def _reported(arguments: _Arguments) -> tuple[Result, list[Tensor]]:

@@ -96,7 +96,7 @@ class Handle(DeviceArray):
     def _located(self) -> tuple[Any, Callable[[Any], Any]]:
         if self._cell is None:
             return self, _as_handle
-        return self._cell, _View(*geometry(self), self._stand_in.flags.writeable, self._base is not None)
+        return self._cell, _View(*geometry(self), self._stand_in.flags.writeable, self._base is not None).of
 
     def _overlaps(self, other: Any) -> bool:
         other = _as_handle(other)
@@ -135,7 +135,7 @@ class _View(NamedTuple):
     writeable: bool
     has_base: bool
 
-    def __call__(self, base: Any) -> Any:
+    def of(self, base: Any) -> Any:
         base, writeable = _in_own_order(_as_handle(base))[0], self.writeable
         if not base._layout.flags.c_contiguous:  # the strides do not apply to it, and a copy must take no write
             base, writeable = array_of(tensor_of(base, copy=True)), False

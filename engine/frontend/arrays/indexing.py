@@ -118,9 +118,10 @@ def _split(x: Handle, key: tuple[Any, ...], *, keeps_masks: bool) -> tuple[Handl
         raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {used} were indexed")
     if sum(item is ... for item in key) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
-    slices, pattern, indices, axis = [slice(None)] * len(shape), [], [], 0
+    slices, indices, axis = [slice(None)] * len(shape), [], 0
+    pattern: list[Any] = []
     for item in key:
-        operands = []
+        operands: list[Any] = []
         if item is None or item is ... or type(item) is slice:
             pattern.append(_ALL if type(item) is slice else item)
             if type(item) is slice:

@@ -45,7 +45,7 @@ def beside(origin: StandIn, dtype: Any, shape: Any, strides: Any, distance: int,
     """Another view of the same value, whose first item is some bytes from that of `origin`."""
     offset = 0 if 0 in shape else offset_of(origin) + distance
     stand_in = np.ndarray(shape, dtype, origin.base, offset, strides)
-    stand_in.setflags(writeable)
+    stand_in.setflags(write=writeable)
     return stand_in
 
 

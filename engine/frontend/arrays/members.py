@@ -94,7 +94,7 @@ class Members(Handle):
     __lshift__, __rlshift__ = _operators("bitwise_left_shift")
     __rshift__, __rrshift__ = _operators("bitwise_right_shift")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = map(_operator, ("equal", "not_equal"))  # type: ignore[assignment]
+    __eq__, __ne__ = map(_operator, ("equal", "not_equal"))
 
     def __neg__(self) -> Any:
         return apply_operator(OPS["negative"], self)

@@ -95,7 +95,7 @@ def _broadcast_arrays(function: Function, /, *args: Any, subok: bool = False) ->
     results = function.real(*views.stand_ins(arrays), subok=subok)
     broadcast = partial(views.call, catalog.function("broadcast_to"))
     return tuple(
-        theirs if not isinstance(x, Handle) else x if x.shape == theirs.shape else broadcast((x, theirs.shape), {})
+        theirs if not isinstance(x, Handle) else x if x._layout.shape == theirs.shape else broadcast((x, theirs.shape), {})
         for x, theirs in zip(arrays, results, strict=True)
     )
 
@@ -168,7 +168,7 @@ def _run(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def _on_device(device: Any, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with scope.device(device):
         result = _run(function, args, kwargs)
-    return result.to_device(device) if isinstance(result, Handle) and result.device != device else result
+    return result.to_device(device) if views.is_array(result) and result.device != device else result
 
 
 @cache

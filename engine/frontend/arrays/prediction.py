@@ -46,7 +46,7 @@ def _predict(function: Function, template: Template, numbers: Sequence[Any]) -> 
         return _arange(template)
     sizes = {size for node in leaves(template.nodes) for size in _sizes_in(node)}
     large = sorted((size for size in sizes if size is None or size > SMALL), key=lambda size: size or math.inf)
-    first = max(4, *sizes.difference(large), 0) + 2
+    first = max([4, *(size for size in sizes if size is not None and size <= SMALL)]) + 2
     small = range(first, first + 2 * len(large), 2)
     key = function, _resized(template, dict(zip(large, small, strict=True))), small
     if key not in _formulas:

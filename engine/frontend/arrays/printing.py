@@ -15,8 +15,8 @@ def text(x: Handle, show: Callable[[Any], str], deadline: Deadline = FOREVER) ->
     """`show` is `str` or `repr`."""
     if current_trace() is not None:
         return f"<traced array {x._spec}>"
-    options, shape = np.get_printoptions(), x._layout.shape
-    edge = options["edgeitems"]
+    options: Any = np.get_printoptions()
+    shape, edge = x._layout.shape, options["edgeitems"]
     if x._layout.size <= options["threshold"] or options["override_repr"] or not edge or not shape:
         (data,) = handles.read_all([x], deadline)
         return show(data[()] if x._is_scalar else data)

@@ -39,7 +39,7 @@ class CapturedCell(Variable):
         return self._last if (trace := current_trace()) is None else trace.read_cell(cell)
 
     @property
-    def _current(self) -> Value:  # type: ignore[override]
+    def _current(self) -> Value:
         return self.cell._value
 
     @_current.setter
@@ -56,6 +56,6 @@ class CapturedCell(Variable):
 def captured(cell: Any) -> CapturedCell:
     """All traces share it, since they tell variables apart by identity."""
     found = _by_cell.get(id(cell))
-    if found is None or found._reference() is not cell or not found._spec.admits(cell._spec):
+    if found is None or not found._spec.admits(cell._spec) or found._reference() is not cell:
         found = _by_cell[id(cell)] = CapturedCell(cell)
     return found

@@ -182,7 +182,9 @@ def while_loop(cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], st
     with trace.recording():
         test = trace.dataflow([creation.asarray(cond(traced_state()))])
         if trace.assigned:
-            raise TypeError("while_loop's condition cannot assign to a variable or write to an outside array; do that in its body")
+            raise TypeError(
+                "while_loop's condition cannot assign to a variable or write to an outside array; do that in its body"
+            )
     with trace.recording():
         results, returned, _ = _flatten(body(traced_state()))
         if returned != structure and (structure.num_leaves or results):

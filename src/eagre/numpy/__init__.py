@@ -2,19 +2,20 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from eagre.engine.frontend.arrays import gradients as _gradients  # noqa: F401
-from eagre.engine.frontend.arrays import scalar as _scalar  # noqa: F401
-from eagre.engine.frontend.arrays.array import flatiter as flatiter
-from eagre.engine.frontend.arrays.array import ndarray as ndarray
-from eagre.engine.frontend.arrays.namespace import errstate as errstate
-from eagre.engine.frontend.arrays.namespace import exports as _exports
-from eagre.numpy import fft as fft
-from eagre.numpy import lib as lib
-from eagre.numpy import linalg as linalg
-from eagre.numpy import random as random
-from eagre.numpy import testing as testing
 
 if _TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
     from numpy import *  # noqa: F403
 else:
+    from eagre.engine.frontend.arrays import gradients as _gradients  # noqa: F401
+    from eagre.engine.frontend.arrays import scalar as _scalar  # noqa: F401
+    from eagre.engine.frontend.arrays.array import flatiter as flatiter
+    from eagre.engine.frontend.arrays.array import ndarray as ndarray
+    from eagre.engine.frontend.arrays.namespace import errstate as errstate
+    from eagre.engine.frontend.arrays.namespace import exports as _exports
+    from eagre.numpy import fft as fft
+    from eagre.numpy import lib as lib
+    from eagre.numpy import linalg as linalg
+    from eagre.numpy import random as random
+    from eagre.numpy import testing as testing
+
     __all__, __getattr__, __dir__ = _exports("numpy", globals())

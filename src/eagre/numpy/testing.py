@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from eagre.engine.frontend.arrays.namespace import exports as _exports
 
 if _TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
     from numpy.testing import *  # noqa: F403
 else:
+    from eagre.engine.frontend.arrays.namespace import exports as _exports
+
     __all__, __getattr__, __dir__ = _exports("numpy.testing", globals())

@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from eagre.engine.frontend.arrays.namespace import exports as _exports
-from eagre.numpy.lib import stride_tricks as stride_tricks
 
 if _TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
     from numpy.lib import *  # noqa: F403
 else:
+    from eagre.engine.frontend.arrays.namespace import exports as _exports
+    from eagre.numpy.lib import stride_tricks as stride_tricks
+
     __all__, __getattr__, __dir__ = _exports("numpy.lib", globals())

@@ -61,19 +61,20 @@ PREDICTED = [
     *each("fft.irfft fft.irfft2 fft.irfftn", "f(A)"),
     *lines(
         """np.arange(n) | np.arange(0.5, n, 0.3) | np.arange(n, 0, -2, dtype=np.int8) | np.full((n, m), 2.5, order='F')
-        np.full_like(A.T, 3) | np.empty((n, m)).shape | np.empty_like(A, int).dtype | np.indices((n, m)) | np.kaiser(n, 2.0)
+        np.full_like(A.T, 3) | np.empty((n, m)).shape | np.empty_like(A, int).dtype | np.indices((n, m))
+        np.kaiser(n, 2.0) | np.roll(A, 50, 1) | np.divmod(v, 0.3)
         np.argpartition(v, 2) | np.partition(v, n - 2) | np.astype(A.T, np.float32) | np.broadcast_to(v, (2, n))
         np.choose(i % 2, [v, -v]) | np.clip(A, -1, 0.5) | np.cross(T[..., :3], p[:3]) | np.digitize(v, p)
         np.linalg.cross(T[..., :3], p[:3]) | np.einsum('ij,jk->ki', A, B) | np.expand_dims(A, 1) | np.histogram(v, m)
         np.histogram2d(v, v, 4) | np.histogramdd(T[0], 2) | np.histogram_bin_edges(v) | np.interp(v, p, p * p)
         np.lexsort((v, i)) | np.moveaxis(T, 0, 2) | np.rollaxis(T, 2) | np.swapaxes(T, 0, 1) | np.pad(A, 2)
-        np.pad(v, (m, 1), 'reflect') | np.repeat(A, 2, axis=0) | np.reshape(A.T, -1) | np.resize(v, (m, m)) | np.roll(A, 50, 1)
+        np.pad(v, (m, 1), 'reflect') | np.repeat(A, 2, axis=0) | np.reshape(A.T, -1) | np.resize(v, (m, m))
         np.searchsorted(p, v) | np.select([v > 1, v < 0], [v, -v], 9) | np.take(A, j, axis=0) | np.tile(v, (2, 3))
         np.take_along_axis(v, i, 0) | np.tensordot(A, B, 1) | np.where(mask, v, 0) | np.where(mask) | np.nonzero(A > 0)
         np.unravel_index(i, (n, m)) | np.ravel_multi_index((i, i), (n, n)) | np.unpackbits(i.astype(np.uint8))
         np.diag_indices_from(S) | np.linalg.solve(S, v) | np.linalg.matrix_power(S, 3) | np.linalg.multi_dot([A, B, S])
         np.linalg.tensordot(A, B, axes=1) | np.linalg.tensorinv(S, 1) | np.linalg.tensorsolve(S, v) | np.fft.fft(v, m)
-        np.add.reduce(A) | np.add.accumulate(A) | np.multiply.outer(v, w) | np.add.reduceat(v, [0, 2]) | np.divmod(v, 0.3)
+        np.add.reduce(A) | np.add.accumulate(A) | np.multiply.outer(v, w) | np.add.reduceat(v, [0, 2])
         np.lib.stride_tricks.sliding_window_view(v, 3) | np.lib.stride_tricks.as_strided(v, (2, 2), (8, 8))
         np.shape(A), np.ndim(A), np.size(A), np.result_type(A, i), np.can_cast(A.dtype, int), np.common_type(i)
         np.iscomplexobj(z), np.isrealobj(z), np.isfortran(A.T), np.isscalar(v[0]), np.isscalar(v), np.iterable(v)
@@ -97,7 +98,8 @@ REPORTED = [
     *each("linalg.eig linalg.eigvals", "f(S)", "f(A[:4, :4])"),
     *lines(
         """np.compress(mask, A, 0) | np.extract(mask, v) | np.delete(A, j, 0) | np.insert(v, 1, p) | np.packbits(mask)
-        np.linalg.lstsq(A, v) | np.polyfit(v, v * v, 2) | np.min_scalar_type(i[0]) | np.repeat(v, i) | np.histogram(v, 'auto')
+        np.linalg.lstsq(A, v) | np.polyfit(v, v * v, 2) | np.min_scalar_type(i[0]) | np.repeat(v, i)
+        np.histogram(v, 'auto')
         np.histogram(v, p) | np.zeros(i[:2]) | np.r_[v, 1, 0:3] | np.c_[v, v] | np.mgrid[0:n, 0:1:3j] | np.ogrid[:n, :m]
         x = S.copy(); np.einsum('ii->i', x)[:] = 0; x"""
     ),
@@ -107,17 +109,20 @@ ON_HOST = lines(
     """np.apply_along_axis(lambda row: np.sum(row * np.arange(m)), 1, A) | np.apply_over_axes(np.sum, T, [0, 2])
     np.piecewise(v, [mask], [np.sqrt, 0]) | np.fromfunction(lambda a, b: a * b, (n, m)) | np.mask_indices(n, np.triu)
     np.array2string(A), np.array_repr(A), np.array_str(A), np.base_repr(i[0]), np.binary_repr(i[0])
-    np.format_float_positional(v[0]), np.format_float_scientific(v[0]) | np.asmatrix(A).tolist() | np.bmat([[A, A]]).shape
+    np.format_float_positional(v[0]), np.format_float_scientific(v[0])
+    np.asmatrix(A).tolist() | np.bmat([[A, A]]).shape
     np.broadcast_shapes(A.shape, (1,)), np.issubdtype(v.dtype, np.floating), np.isdtype(v.dtype, 'real floating')
     np.promote_types(int, 'f4'), np.mintypecode('fd'), np.typename('d'), np.datetime_data('M8[s]')
     np.from_dlpack(v) | np.frombuffer(v.tobytes()).tolist() | np.fromiter(v, float) | np.fromstring('1 2', sep=' ')
     np.frompyfunc(abs, 1, 1)(v).tolist()
     np.busday_offset('2024-01-05', j).tolist(), np.busday_count('2024-01', '2024-02'), np.is_busday('2024-01-06')
-    np.datetime_as_string(i.astype('M8[D]')).tolist() | np.geterr(), np.geterrcall(), np.getbufsize(), np.get_printoptions()
+    np.datetime_as_string(i.astype('M8[D]')).tolist()
+    np.geterr(), np.geterrcall(), np.getbufsize(), np.get_printoptions()
     np.seterr(), np.seterrcall(None), np.setbufsize(np.getbufsize()), np.set_printoptions(), np.get_include()
     [float(x) for x in np.nested_iters(A, [[0], [1]])[1]]"""
 )
-TESTED_ELSEWHERE = set("fromfile fromregex genfromtxt load loadtxt printoptions save savetxt savez savez_compressed".split())
+TESTED_ELSEWHERE = {"fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "printoptions"}
+TESTED_ELSEWHERE |= {"save", "savetxt", "savez", "savez_compressed"}
 NUMPYS_OWN = {"info", "show_config", "show_runtime", "test"}  # they print about NumPy, or test it
 LEFT_OUT = set()
 

@@ -9,7 +9,7 @@ from array_oracle import Both, assert_same
 import eagre as eg
 
 NAMES = "abcdef"
-DTYPES = "float64 float64 float64 float32 int64 int64 int16 uint8 bool complex128".split()
+DTYPES = [*3 * ["float64"], "float32", "int64", "int64", "int16", "uint8", "bool", "complex128"]
 SMALL, LARGE = [(6,), (4, 4), (3, 4), (2, 3, 4), (4, 1)], [(9000,), (96, 96), (100, 90), (20, 20, 24)]
 FUSED = [(600, 600)]
 
@@ -51,7 +51,9 @@ class Writer:
     def view(self, name):
         forms = "{}.T | {}.reshape(-1) | {}.ravel('K') | {}.ravel('F') | np.flip({}) | {}.real | {}.imag"
         forms += " | {}.reshape(-1, 2) | {}.reshape(2, -1, order='F') | {}.diagonal() | np.moveaxis({}, 0, -1)"
-        forms += " | np.array_split({}, 2)[1] | {}.squeeze() | np.atleast_2d({}) | np.broadcast_to({0}, (2, *{0}.shape))"
+        forms += (
+            " | np.array_split({}, 2)[1] | {}.squeeze() | np.atleast_2d({}) | np.broadcast_to({0}, (2, *{0}.shape))"
+        )
         return self.pick(self.basic(name), self.basic(name), self.pick(*forms.split(" | ")).format(name))
 
     def like(self, target):
