@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -50,13 +50,14 @@ class Scope:
     device: DeviceName | None = None
     synchronous: bool = False
     interpreter: Interpreter | None = None
+    _: KW_ONLY
     precision: int | None = None  # inside NumPy's functions, in place of the context's default precision
     gradient_of: GradientOf | None = None  # gives each forward line's backward ops plans of their own
 
 
 @lru_cache(maxsize=4096)
 def _eager_scope(device: DeviceName | None, synchronous: bool, precision: int | None = None) -> Scope:
-    return Scope(device, synchronous, None, precision)
+    return Scope(device, synchronous, precision=precision)
 
 
 current_scope: ContextVar[Scope] = ContextVar("eagre_scope", default=_eager_scope(None, False))  # noqa: B039
@@ -107,7 +108,7 @@ def in_64_bits(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     if outer.interpreter is None:
         scope = _eager_scope(outer.device, outer.synchronous, 64)
     else:
-        scope = Scope(outer.device, outer.synchronous, outer.interpreter, 64)
+        scope = Scope(outer.device, outer.synchronous, outer.interpreter, precision=64)
     variables = copy_context()  # so that there is nothing to reset, even after Ctrl-C
     variables.run(current_scope.set, scope)
     return variables.run(function, *args, **kwargs)

@@ -135,8 +135,8 @@ def small_budget(monkeypatch):
 def test_a_failure_beyond_the_budget_surfaces_until_it_is_read(state, small_budget):
     assert answer(state, failed(1, 2, 3, 4, 5)) == {1, 2, 3, 5}
     state.handle(failed(4, 5))  # a replay reports them again
-    news, known = answer(state, events.NewsAsked("a", frozenset({1, 2, 3})))
-    assert (news.id, known) == (4, {1, 2, 3, 4, 5}) and answer(state, events.NewsAsked("a", known))[0] is None
+    news, known = answer(state, events.NewFailuresAsked("a", frozenset({1, 2, 3})))
+    assert (news.id, known) == (4, {1, 2, 3, 4, 5}) and answer(state, events.NewFailuresAsked("a", known))[0] is None
     for id in (1, 2, 3, 4, 4):
         state.handle(events.FailureRead("a", id))
     last, count = unread(state)
@@ -157,7 +157,7 @@ def test_failures_beyond_every_budget_surface_once_as_a_count(state, small_budge
 def test_a_tasks_failures_beyond_the_budget_reach_the_owner_and_not_the_next_task(state, small_budget):
     state.handle(failed(*range(8)))
     state.handle(guest_registry.TaskEnded("a", 7))
-    assert answer(state, guest_registry.OrdersAsked()).unread == ((failure(0), 7),)
+    assert answer(state, guest_registry.GuestRequestsAsked()).unread == ((failure(0), 7),)
     assert unread(state)[1] == 1
 
 

@@ -167,8 +167,8 @@ def _scope(
     if site is None:
         return scope_of(device, synchronous, interpreter)
     if interpreter is None:
-        return _backward_scope(device, synchronous, None, site)
-    return Scope(device, synchronous, interpreter, site)
+        return _backward_scope(device, synchronous, gradient_of=site)
+    return Scope(device, synchronous, interpreter, gradient_of=site)
 
 
 def _is_half(x: Any) -> bool:
