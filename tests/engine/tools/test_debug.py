@@ -260,7 +260,7 @@ def test_running_out_of_memory_names_the_lines_that_held_it_at_that_moment():
     def train():
         activations = [eg.ones(1 << 18) for _ in range(3)]
         weights = eg.zeros(1 << 18)
-        return eg.sum(eg.ones(1 << 44)) + len([weights, activations])
+        return eg.sum(eg.ones(1 << 44)) + eg.add_n([weights, *activations])  # all are dropped before the read
 
     with pytest.raises(eg.errors.ResourceExhaustedError) as caught:
         train().wait()
