@@ -18,6 +18,7 @@ from sklearn import (
 )
 
 import eagre as eg
+import eagre.numpy
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -136,3 +137,20 @@ def test_library_code_that_writes_through_a_view_warns():
     estimator = mixture.GaussianMixture(1, init_params="random", random_state=0)
     with sklearn.config_context(array_api_dispatch=True), pytest.warns(UserWarning, match="this update is lost"):
         estimator.fit(eg.asarray(X))
+
+
+def test_libraries_that_write_through_views_are_right_on_arrays():
+    def run(xp):
+        estimator = mixture.GaussianMixture(2, reg_covar=0.5, init_params="random", random_state=0)
+        fitted = estimator.fit(xp.array(X))
+        return signal.oaconvolve(xp.tile(xp.array(Y), 20), xp.array(Y[:8])), fitted.covariances_
+
+    with sklearn.config_context(array_api_dispatch=True):
+        for ours, theirs in zip(run(eagre.numpy), run(np), strict=True):
+            assert type(ours) is eagre.numpy.ndarray
+            np.testing.assert_allclose(ours.numpy(), theirs)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_a_scipy_function_takes_arrays(function):
+    eg.testing.assert_close(function(eagre.numpy.array(X), eagre.numpy.array(Y)), function(X.copy(), Y.copy()))

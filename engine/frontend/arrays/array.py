@@ -2,7 +2,10 @@
 
 import copyreg
 import math
+import sys
+import traceback
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -176,6 +179,17 @@ class ndarray(Members, metaclass=_AlsoNumPys):
         stand_in.setflags(write, align, uic)
         self._stand_in = None if self._cell is None and stand_in.flags.writeable else stand_in
 
+    @property
+    def _typ(self) -> str:
+        """pandas takes only its own arrays and NumPy's for masks; in `iloc` any other would select rows 0 and 1.
+
+        It knows its own by this attribute. Outside its tests of a mask, the claim would make it keep the array as it is.
+        """
+        askers = {frame.f_code.co_name for frame, _ in islice(traceback.walk_stack(sys._getframe(1)), 4)}
+        if self.dtype != bool or askers.isdisjoint(("is_bool_indexer", "check_bool_indexer", "check_array_indexer")):
+            raise AttributeError("_typ")
+        return "extension"
+
     # Leaving the process.
 
     @property
@@ -266,9 +280,10 @@ class flatiter:
         return item
 
     def __getitem__(self, key: Any) -> Any:
-        return self.base.ravel()[key].copy()
+        return self.base.ravel()[_flat_key(key)].copy()
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        key = _flat_key(key)
         if self.base.flags.c_contiguous and not np.ndim(value):
             self.base.ravel()[key] = value
         else:  # `put` repeats the values too
@@ -285,6 +300,12 @@ class flatiter:
 
     def __ne__(self, other: object) -> Any:
         return self.base.ravel() != other
+
+
+def _flat_key(key: Any) -> Any:
+    if key is None or (type(key) is tuple and (len(key) != 1 or key[0] is None)):
+        raise IndexError("a flat iterator takes one index: an integer, a slice, `...`, or an integer or boolean array")
+    return key
 
 
 def _in_c_order(array: ndarray) -> Iterator[Any]:

@@ -228,8 +228,8 @@ def _numpy_call(use: OpCall, cotangents: Cotangents) -> Results:
         return []
     if call.function.startswith("random."):
         raise no_rule(f"np.{call.function}", "Draw from a standard distribution, and then scale and shift")
-    if call.function == "where" and len(use.inputs) == 3 and _is_plain(call):
-        return registry.rule_of(numerics.WHERE)(use._replace(attrs={}), cotangents)  # it masks the unused items
+    if call.function == "where" and len(call.template.nodes) == 3 and _is_plain(call):
+        return _where(use, cotangents)
     wanted = [position for position, needed in enumerate(use.needed) if needed]
 
     def forward(*tensors: Tensor) -> list[Tensor]:
@@ -245,10 +245,19 @@ def _numpy_call(use: OpCall, cotangents: Cotangents) -> Results:
 
 
 def _is_plain(call: Call) -> bool:
-    """Whether each argument is one operand."""
+    """Whether each argument is one operand, or a constant."""
     return all(
-        node[0] in ("number", "scalar") or (node[0] == "array" and node[3] is None) for node in call.template.nodes
+        node[0] in ("fixed", "number", "scalar") or (node[0] == "array" and node[3] is None)
+        for node in call.template.nodes
     )
+
+
+def _where(use: OpCall, cotangents: Cotangents) -> Results:
+    """By the tensors' own rule, which masks the unused items."""
+    nodes, supply = use.attrs["call"].template.nodes, zip(use.inputs, use.needed, strict=True)
+    inputs, needed = zip(*[(node[2], False) if node[0] == "fixed" else next(supply) for node in nodes], strict=True)
+    results = registry.rule_of(numerics.WHERE)(use._replace(inputs=inputs, needed=needed, attrs={}), cotangents)
+    return [result for result, node in zip(results, nodes, strict=True) if node[0] != "fixed"]
 
 
 registry.rules_by_prefix[PREFIX] = _numpy_call

@@ -72,10 +72,6 @@ def call(
     on_host = [x for x in (*args, *kwargs.values()) if isinstance(x, np.ndarray)]
 
     def adopted(item: Any) -> Any:
-        if type(item) in (list, tuple) or (isinstance(item, tuple) and hasattr(item, "_make")):
-            if np.ndarray not in leaf_types(item):
-                return item
-            return getattr(item, "_make", type(item))(map(adopted, item))
         if id(item) in originals:
             return originals[id(item)]
         if not is_held(item) or not uploads or is_inside.get():
@@ -89,4 +85,13 @@ def call(
             handles.cell_of(array)._copy_of = weakref.ref(root)
         return array
 
-    return adopted(returned)
+    return each_result(returned, adopted)
+
+
+def each_result(returned: Any, convert: Callable[[Any], Any]) -> Any:
+    """It stands apart because a closure that called itself would be a cycle, and keep its arrays alive."""
+    if type(returned) not in (list, tuple) and not (isinstance(returned, tuple) and hasattr(returned, "_make")):
+        return convert(returned)
+    if np.ndarray not in leaf_types(returned):
+        return returned
+    return getattr(returned, "_make", type(returned))(each_result(item, convert) for item in returned)

@@ -149,7 +149,7 @@ class Members(Handle):
         return namespace.wrapped("imag")(self)
 
     def copy(self, order: Any = "C") -> Any:
-        return self if self._is_scalar else views.copied(self, order)
+        return handles.scalar_of(self._tensor()) if self._is_scalar else views.copied(self, order)
 
     def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
         if not shape:

@@ -1,6 +1,7 @@
 """The names of `eagre.numpy` and its submodules. Each is made from NumPy's own when it is first used."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from types import ModuleType
@@ -10,6 +11,7 @@ import numpy as np
 
 from eagre.engine.base.blocks import Block, Changes
 from eagre.engine.core.tensor import Tensor
+from eagre.engine.frontend import inspection
 from eagre.engine.frontend.arrays import calls, catalog, handles, host, indexing, ufuncs, views
 from eagre.engine.frontend.arrays.catalog import Function
 from eagre.engine.frontend.arrays.handles import Handle
@@ -171,15 +173,21 @@ def _on_device(device: Any, function: Function, args: tuple[Any, ...], kwargs: d
     return result.to_device(device) if views.is_array(result) and result.device != device else result
 
 
+class _Unbound(staticmethod):  # type: ignore[type-arg]
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
 @cache
 def wrapped(name: str) -> Callable[..., Any]:
     """Our version of a NumPy function or method, by its name below `numpy`."""
     function = catalog.function(name)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         return _run(function, args, kwargs)
 
-    call = wraps(function.real, updated=())(call)
+    # As with NumPy's builtins, one that a class holds must not become its method.
+    call: Any = wraps(function.real, updated=())(_Unbound(run) if inspect.isbuiltin(function.real) else run)
     call.__module__, _, call.__qualname__ = f"eagre.numpy.{name}".rpartition(".")
     return call
 
@@ -192,6 +200,13 @@ class _IndexTrick:
 
     def __getitem__(self, key: Any) -> Any:
         return calls.call(self._function, (key,), {})
+
+
+class Info(inspection.Info):
+    """The Array API's inspection namespace: eagre's devices, and NumPy's default dtypes."""
+
+    def default_dtypes(self, *, device: Any = None) -> dict[str, Any]:
+        return scope.in_64_bits(super().default_dtypes)
 
 
 def member(module: str, name: str) -> Any:

@@ -1,8 +1,10 @@
 """Scalars: what `a[i]` and `a.sum()` return, at once. One is read when Python first needs its value."""
 
 import math
+import sys
 from typing import Any
 
+from eagre.engine.base.sites import is_users
 from eagre.engine.core import pitfalls
 from eagre.engine.frontend.arrays import handles, ufuncs
 from eagre.engine.frontend.arrays.members import Members
@@ -30,6 +32,14 @@ class scalar(Members):
         if self._item is None:
             self._item = handles.read_all([self])[0][()]
         return self._item
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Only for libraries, which take their own results for the Array API's arrays of rank 0."""
+        if is_users(sys._getframe(1).f_code.co_filename):
+            raise TypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+        array = handles.array_of(self._tensor())
+        array[key] = value
+        self._value, self._item = array._tensor()._value, None
 
     def item(self, *args: Any) -> Any:
         return self._fetched().item(*args)

@@ -130,8 +130,9 @@ def _computed(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
 
 def _in_full(is_operator: bool, op: Op, first: Any, second: Any, others: Any, attrs: Any, frame: FrameType) -> Any:
     ufunc, inputs = getattr(np, op.name), (first,) if type(second) is NoOperand else (first, second)
-    repeats_a_list = is_operator and op.name == "multiply" and {*map(type, inputs)} == {handles.classes.scalar, list}
-    if (isinstance(first, Handle) or host.has_arrays(inputs)) and not repeats_a_list:
+    kinds = {*map(type, inputs)}
+    repeats = is_operator and op.name == "multiply" and handles.classes.scalar in kinds and kinds & {list, tuple}
+    if (isinstance(first, Handle) or host.has_arrays(inputs)) and not repeats:
         with suppress(HostOnly):
             return _computed(ufunc, inputs)
     return host.call(OPERATORS[ufunc] if is_operator else ufunc, inputs, {})

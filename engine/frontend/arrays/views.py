@@ -27,8 +27,6 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     stand_in = x._layout
 
     def wrapped(item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return type(item)(map(wrapped, item))
         if isinstance(item, np.generic):  # such as `flip` makes of an array of rank 0
             return x[()]
         if not is_held(item):
@@ -43,7 +41,7 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     others, kwargs = list(map(_plain, args[1:])), {name: _plain(value) for name, value in kwargs.items()}
     if np.ndarray not in {base for c in (*others, *kwargs.values()) if isinstance(c, type) for base in c.__mro__[1:]}:
         with suppress(HostOnly):  # a subclass's code must never get hold of a stand-in
-            return wrapped(function.real(stand_in, *others, **kwargs))
+            return host.each_result(function.real(stand_in, *others, **kwargs), wrapped)
     pitfalls.warn("no device holds such a view, so this is a copy in a NumPy array, and shares no memory")
     return function.real(x.numpy(), *others, **kwargs)
 
@@ -103,7 +101,7 @@ def ravel(x: Handle, order: Any = "C", *, copy: bool = False) -> Any:
 def imag(x: Handle) -> Any:
     if x._spec.dtype.kind == "c":
         return handles.view_of(x, x._layout.imag)
-    zeros = calls.call(catalog.function("zeros_like"), (x,), {})
+    zeros = calls.call(catalog.function("zeros_like"), (x,), {"order": "A"})
     zeros.setflags(write=False)
     return zeros
 

@@ -10,6 +10,7 @@ else:
     from eagre.engine.frontend.arrays import scalar as _scalar  # noqa: F401
     from eagre.engine.frontend.arrays.array import flatiter as flatiter
     from eagre.engine.frontend.arrays.array import ndarray as ndarray
+    from eagre.engine.frontend.arrays.namespace import Info as __array_namespace_info__  # noqa: F401
     from eagre.engine.frontend.arrays.namespace import errstate as errstate
     from eagre.engine.frontend.arrays.namespace import exports as _exports
     from eagre.numpy import fft as fft

@@ -38,7 +38,7 @@ def as_view(data):
 
 def test_every_op_takes_arrays(ctx, no_array_reads):
     calls = [(row, call) for row in ROWS for call in good_calls(row)[:2] if "getitem" != row.op != "setitem"]
-    calls = [(row, call) for row, call in calls if getattr(eg, row.name, None) is row.function or "." in row.name]
+    calls = [(row, call) for row, call in calls if "." in row.name or getattr(eg, row.name, None) is row.function]
     results = [[flat(call.map(convert).into(row.function)) for convert in (as_view, eg.asarray)] for row, call in calls]
     assert len(calls) > 300
     for (row, call), (ours, expected) in zip(calls, eg.get(results), strict=True):
