@@ -3,8 +3,8 @@
 import importlib
 import inspect
 from collections.abc import Callable
-from functools import cache, partial, wraps
-from types import ModuleType
+from functools import cache, partial, update_wrapper, wraps
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -173,23 +173,29 @@ def _on_device(device: Any, function: Function, args: tuple[Any, ...], kwargs: d
     return result.to_device(device) if views.is_array(result) and result.device != device else result
 
 
-class _Unbound(staticmethod):  # type: ignore[type-arg]
+class _Function:
+    """Our version of a NumPy function. In a class it becomes a method only if NumPy's does."""
+
+    def __init__(self, name: str) -> None:
+        self._function = catalog.function(name)
+        update_wrapper(self, self._function.real, updated=())
+        self.__module__, _, self.__qualname__ = f"eagre.numpy.{name}".rpartition(".")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _run(self._function, args, kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        binds = instance is not None and not inspect.isbuiltin(self._function.real)
+        return MethodType(self, instance) if binds else self
+
+    def __repr__(self) -> str:
+        return repr(self._function.real)
+
     def __reduce__(self) -> str:
-        return self.__name__
+        return self.__qualname__
 
 
-@cache
-def wrapped(name: str) -> Callable[..., Any]:
-    """Our version of a NumPy function or method, by its name below `numpy`."""
-    function = catalog.function(name)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return _run(function, args, kwargs)
-
-    # As with NumPy's builtins, one that a class holds must not become its method.
-    call: Any = wraps(function.real, updated=())(_Unbound(run) if inspect.isbuiltin(function.real) else run)
-    call.__module__, _, call.__qualname__ = f"eagre.numpy.{name}".rpartition(".")
-    return call
+wrapped = cache(_Function)  # by its name below `numpy`
 
 
 class _IndexTrick:
