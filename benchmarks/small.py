@@ -10,6 +10,7 @@ import numpy as np
 from timing import Result, medians
 
 import eagre as eg
+import eagre.numpy
 
 _GROWTH = 1.001  # a factor far enough from 1 that the check would notice one skipped product
 
@@ -25,10 +26,11 @@ def small_ops() -> Iterator[Result]:
             x = x + one
         assert np.asarray(x)[0] == count + 1
 
-    ones = [xp.ones(16, dtype="float32") for xp in (eg, jnp, np)]
-    ours, jax, numpy = medians(*(lambda one=one: chain(one) for one in ones), rounds=11, per=count)
+    ones = [xp.ones(16, dtype="float32") for xp in (eg, eagre.numpy, jnp, np)]
+    ours, arrays, jax, numpy = medians(*(lambda one=one: chain(one) for one in ones), rounds=11, per=count)
     yield Result("20,000 chained adds of 16 floats, per op", ours, "JAX eager", jax, 0.3)
     yield Result("", ours, "NumPy", numpy, None)
+    yield Result("the same on eagre.numpy's arrays", arrays, "on tensors", ours, 1.2)
 
 
 def _scalars(xp: Any, x: Any, count: int) -> Any:
@@ -85,9 +87,11 @@ def variations() -> Iterator[Result]:
             return np.asarray(chain(xp, xp.ones(16, dtype="float32"), count))
 
         np.testing.assert_allclose(run(eg), run(np), rtol=1e-5)
-        ours, jax, numpy = medians(*(partial(run, xp) for xp in (eg, jnp, np)), rounds=5, per=count)
+        np.testing.assert_allclose(run(eagre.numpy), run(np), rtol=1e-5)
+        ours, arrays, jax, numpy = medians(*(partial(run, xp) for xp in (eg, eagre.numpy, jnp, np)), rounds=5, per=count)
         yield Result(f"small ops, {chain.__name__.strip('_').replace('_', ' ')}, per op", ours, "JAX eager", jax, 1.0)
         yield Result("", ours, "NumPy", numpy, None)
+        yield Result("  on eagre.numpy's arrays", arrays, "on tensors", ours, 1.2)
 
     sizes = itertools.count(1)
 
