@@ -88,7 +88,9 @@ def variations() -> Iterator[Result]:
 
         np.testing.assert_allclose(run(eg), run(np), rtol=1e-5)
         np.testing.assert_allclose(run(eagre.numpy), run(np), rtol=1e-5)
-        ours, arrays, jax, numpy = medians(*(partial(run, xp) for xp in (eg, eagre.numpy, jnp, np)), rounds=5, per=count)
+        ours, arrays, jax, numpy = medians(
+            *(partial(run, xp) for xp in (eg, eagre.numpy, jnp, np)), rounds=5, per=count
+        )
         yield Result(f"small ops, {chain.__name__.strip('_').replace('_', ' ')}, per op", ours, "JAX eager", jax, 1.0)
         yield Result("", ours, "NumPy", numpy, None)
         yield Result("  on eagre.numpy's arrays", arrays, "on tensors", ours, 1.2)

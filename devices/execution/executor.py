@@ -1,6 +1,5 @@
 """Runs one client's batches and programs: as the pipeline plans them, and on the interpreter where that cannot be."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -16,19 +15,15 @@ from eagre.devices.execution.calls import Call, CallStopped, FailedInside
 from eagre.devices.execution.interpreter import Interpreter, Receive, is_text
 from eagre.devices.execution.pipeline import Group, Pipeline, Planned, Steps, Task
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
-from eagre.devices.execution.recording import Recorder
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Entry, Record
 from eagre.devices.protocol.programs import Program
-
-_logger = logging.getLogger("eagre")
 
 
 class Executor(Interpreter):
     def __init__(self, client: str, hardware: Hardware, loss: Failure | None = None) -> None:
         super().__init__(client, PreparedSteps(hardware), loss)
         self.pipeline = Pipeline(self.steps)
-        self.recorder: Recorder | None = None  # while a profile is open
 
     @np.errstate(all="ignore")
     def run(self, entries: Sequence[Entry], receive: Receive) -> None:
@@ -113,11 +108,6 @@ class Executor(Interpreter):
             for id, spec, at in zip(group.outputs, fusion.specs, donors, strict=True)
         ]
         return backend.bind(inputs, [array for _, array, _ in results], group.immediates), results
-
-    def _count_fallback(self, path: str, reason: str, op: Prepared) -> None:
-        _logger.debug("eagre: %s fell back to the interpreter: %s", path, reason, exc_info=True)
-        if self.recorder is not None:
-            self.recorder.recording.fallbacks[path, reason, op.step.site] += 1
 
     @cached_property
     def _frame(self) -> "Executor":

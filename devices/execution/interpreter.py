@@ -1,5 +1,6 @@
 """The interpreter: it runs one op, whatever happens. A failed op's outputs hold a failure that explains it."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from eagre.devices.backends.transfers import DEVICE_TO_HOST, HOST_TO_DEVICE, Tra
 from eagre.devices.execution.calls import CallStopped, FailedInside, JointCalls
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
 from eagre.devices.execution.progress import Progress
+from eagre.devices.execution.recording import Recorder
 from eagre.devices.kernels import collectives
 from eagre.devices.memory.store import Store
 from eagre.devices.memory.usage import LargestValues
@@ -23,6 +25,7 @@ from eagre.devices.protocol.specs import Spec, spec_of
 # Waits for the value of a `receive` op, by output id, for as long as the callback returns false.
 # The last argument names where it comes from.
 Receive = Callable[[int, Callable[[], bool], str], Any]
+_logger = logging.getLogger("eagre")
 _SEVERAL = list, tuple
 
 
@@ -38,6 +41,7 @@ class Interpreter(ABC):
         self.failures: list[Failure] = []  # root causes that the scheduler has not acknowledged
         self.progress = Progress.blank()
         self.joint_calls = JointCalls()
+        self.recorder: Recorder | None = None  # while a profile is open
         self._largest_values = LargestValues(self.store)
         self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
         self._call_is_cancelled: Callable[[], bool] | None = None  # set if it runs the programs of another's op
@@ -45,6 +49,11 @@ class Interpreter(ABC):
     @abstractmethod
     def _run_programs(self, op: Prepared, record: Record, operands: list[Any], donors: Sequence[int]) -> None:
         """Runs a call, a `cond` or a loop, and stores its outputs."""
+
+    def _count_fallback(self, path: str, reason: str, op: Prepared) -> None:
+        _logger.debug("eagre: the fast path %r gave up: %s", path, reason, exc_info=True)
+        if self.recorder is not None:
+            self.recorder.recording.fallbacks[path, reason, op.step.site] += 1
 
     def value(self, id: int) -> Any:
         return self.store.values.get(id, self._loss)
@@ -141,6 +150,8 @@ class Interpreter(ABC):
             is_free = store.can_overwrite(id, spec, undo.owners if undo else 0)
             if is_free and (undo is None or undo.save(self.hardware, op, operands)):
                 return store.values[id]
+        if donors:
+            self._count_fallback("in place", "the buffer is shared, or too much of a variable would change", op)
         store.memory.require(op.nbytes)
         return store.memory.allocate(spec)
 

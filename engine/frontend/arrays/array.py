@@ -2,21 +2,16 @@
 
 import copyreg
 import math
-import sys
-import traceback
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from eagre.devices.protocol.numpy_calls import order_of
 from eagre.engine.core.tensor import Tensor
-from eagre.engine.frontend.arrays import handles, indexing, layouts, namespace, ufuncs, views
+from eagre.engine.frontend.arrays import handles, indexing, iterators, layouts, namespace, ufuncs, views
+from eagre.engine.frontend.arrays.iterators import flatiter
 from eagre.engine.frontend.arrays.members import Members, Method, method, shortcut
-from eagre.engine.runtime.scope import current_scope
-
-_ITEMS_PER_READ = 1 << 16
 
 
 def _in_place(ufunc: np.ufunc) -> Method:
@@ -71,7 +66,7 @@ class ndarray(Members, metaclass=_AlsoNumPys):
     def __iter__(self) -> Iterator[Any]:
         if not self.ndim:
             raise TypeError("iteration over a 0-d array")
-        return map(self.__getitem__, range(len(self))) if self.ndim > 1 else _items(self)
+        return map(self.__getitem__, range(len(self))) if self.ndim > 1 else iterators.items(self)
 
     def __contains__(self, item: Any) -> bool:
         return bool(namespace.wrapped("any")(self == item))
@@ -118,7 +113,7 @@ class ndarray(Members, metaclass=_AlsoNumPys):
         self.imag[...] = value
 
     @property
-    def flat(self) -> "flatiter":
+    def flat(self) -> flatiter:
         return flatiter(self)
 
     @flat.setter
@@ -179,17 +174,6 @@ class ndarray(Members, metaclass=_AlsoNumPys):
         stand_in.setflags(write, align, uic)
         self._stand_in = None if self._cell is None and stand_in.flags.writeable else stand_in
 
-    @property
-    def _typ(self) -> str:
-        """pandas takes only its own arrays and NumPy's for masks; in `iloc` any other would select rows 0 and 1.
-
-        It knows its own by this attribute. Outside its tests of a mask, the claim would make it keep the array as it is.
-        """
-        askers = {frame.f_code.co_name for frame, _ in islice(traceback.walk_stack(sys._getframe(1)), 4)}
-        if self.dtype != bool or askers.isdisjoint(("is_bool_indexer", "check_bool_indexer", "check_array_indexer")):
-            raise AttributeError("_typ")
-        return "extension"
-
     # Leaving the process.
 
     @property
@@ -200,6 +184,10 @@ class ndarray(Members, metaclass=_AlsoNumPys):
     @property
     def ctypes(self) -> NoReturn:
         raise AttributeError("this array's memory is in a device's process. Use a.numpy().ctypes, for a copy")
+
+    def to_numpy(self) -> np.ndarray[Any, Any]:
+        """The name by which matplotlib converts other libraries' arrays. Without it, it would take rows for columns."""
+        return self.numpy()
 
     def __dlpack__(self, /, **options: Any) -> Any:
         return self.numpy().__dlpack__(**options)
@@ -220,19 +208,6 @@ class ndarray(Members, metaclass=_AlsoNumPys):
         self._value, self._cell, self._stand_in = handles.NO_VALUE, cell, stand_in
 
 
-def _items(vector: ndarray) -> Iterator[Any]:
-    """Reads ahead, as a loop over items nearly always needs their values, until something writes to the array."""
-    cell, position = handles.cell_of(vector), 0
-    version = cell._value.id
-    while position < len(vector) and current_scope.get().interpreter is None and cell._value.id == version:
-        for item in vector[position : position + _ITEMS_PER_READ].numpy(copy=False):
-            yield item
-            position += 1
-            if cell._value.id != version:
-                break
-    yield from map(vector.__getitem__, range(position, len(vector)))
-
-
 class flagsobj:
     def __init__(self, array: ndarray) -> None:
         vars(self)["_array"] = array
@@ -251,70 +226,12 @@ class flagsobj:
     def __setitem__(self, key: str, value: bool) -> None:
         setattr(self, {"W": "writeable", "A": "aligned"}.get(key, key.lower()), value)
 
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
     def __repr__(self) -> str:
         return repr(self._array._layout.flags).replace("OWNDATA : False", f"OWNDATA : {self.owndata}")
 
 
-class flatiter:
-    """An array's items in C order, to iterate over, read or assign."""
-
-    def __init__(self, array: ndarray) -> None:
-        self.base, self.index = array, 0
-        self._items: Iterator[Any] | None = None
-
-    @property
-    def coords(self) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(self.index, self.base.shape)))
-
-    def __len__(self) -> int:
-        return self.base.size
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        if self._items is None:
-            self._items = _in_c_order(self.base)
-        item = next(self._items)
-        self.index += 1
-        return item
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.base.ravel()[_flat_key(key)].copy()
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        key = _flat_key(key)
-        if self.base.flags.c_contiguous and not np.ndim(value):
-            self.base.ravel()[key] = value
-        else:  # `put` repeats the values too
-            self.base.put(namespace.wrapped("arange")(self.base.size)[key], value)
-
-    def copy(self) -> Any:
-        return self.base.flatten()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return self.base.ravel().__array__(dtype, copy)
-
-    def __eq__(self, other: object) -> Any:
-        return self.base.ravel() == other
-
-    def __ne__(self, other: object) -> Any:
-        return self.base.ravel() != other
-
-
-def _flat_key(key: Any) -> Any:
-    if key is None or (type(key) is tuple and (len(key) != 1 or key[0] is None)):
-        raise IndexError("a flat iterator takes one index: an integer, a slice, `...`, or an integer or boolean array")
-    return key
-
-
-def _in_c_order(array: ndarray) -> Iterator[Any]:
-    if array.flags.c_contiguous or array.ndim == 1:
-        yield from array.reshape(-1)
-    else:
-        for row in array:
-            yield from _in_c_order(row)
-
-
-ndarray.__module__ = flatiter.__module__ = "eagre.numpy"
+ndarray.__module__ = "eagre.numpy"
 handles.classes.array = ufuncs.OF_OPERATORS.result = ufuncs.OF_UFUNCS.result = ndarray

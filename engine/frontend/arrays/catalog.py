@@ -92,6 +92,8 @@ class Function:
     @cached_property
     def parameters(self) -> tuple[str, ...]:
         """Those that can be given by position. The last may stand for all that follow."""
+        if self.name in ("ndarray.conj", "ndarray.conjugate"):  # their signatures leave it out
+            return "self", "out"
         found = inspect.signature(self.real).parameters.values()
         return tuple(p.name for p in found if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD))
 

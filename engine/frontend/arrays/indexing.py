@@ -43,7 +43,10 @@ def setitem(x: Handle, key: Any, value: Any) -> None:
         value = calls.call(catalog.function("array"), (value, x._spec.dtype), {})
     key = _normalized(x, key)
     if _BASIC.issuperset(map(type, key)):
-        writes.assign(view_of(x, x._layout[key if ... in key else (*key, ...)]), value)
+        target = x._layout[key if ... in key else (*key, ...)]
+        if not target.ndim and ... not in key and (type(value) in (list, tuple) or getattr(value, "ndim", 0)):
+            raise ValueError("setting an array element with a sequence.")
+        writes.assign(view_of(x, target), value)
     else:
         x, pattern, indices = _split(x, key, keeps_masks=True)
         writes.assign(x, value, pattern, [index._tensor() if isinstance(index, Handle) else index for index in indices])

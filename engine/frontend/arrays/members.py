@@ -205,6 +205,8 @@ class Members(Handle):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         """Read-only unless a copy was asked for, since a write to it would not reach this array."""
+        if sys._getframe(1).f_code is np.lib.stride_tricks.as_strided.__code__ and not self._layout.flags.forc:
+            raise TypeError("NumPy's as_strided would get a copy. Import it from eagre.numpy.lib.stride_tricks")
         return np.array(handles.read(self), dtype, copy=copy or None)
 
     def __bool__(self) -> bool:
@@ -289,6 +291,9 @@ class Members(Handle):
         return ufuncs.call_for_numpy(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any, /) -> Any:
+        if function is np.atleast_1d and sys._getframe(1).f_globals.get("__name__", "").startswith("scipy."):
+            # That is how SciPy converts what a user's function returns, before its compiled code gets it.
+            return function(*[x.numpy() if isinstance(x, Members) else x for x in args])
         return namespace.call_for_numpy(function, args, dict(kwargs))
 
 

@@ -97,7 +97,11 @@ def _broadcast_arrays(function: Function, /, *args: Any, subok: bool = False) ->
     results = function.real(*views.stand_ins(arrays), subok=subok)
     broadcast = partial(views.call, catalog.function("broadcast_to"))
     return tuple(
-        theirs if not isinstance(x, Handle) else x if x._layout.shape == theirs.shape else broadcast((x, theirs.shape), {})
+        theirs
+        if not isinstance(x, Handle)
+        else x
+        if x._layout.shape == theirs.shape
+        else broadcast((x, theirs.shape), {})
         for x, theirs in zip(arrays, results, strict=True)
     )
 
@@ -227,7 +231,8 @@ def member(module: str, name: str) -> Any:
     if not callable(real) or isinstance(real, type | ModuleType) or name == "test" or name[0] == "_":
         return real
     if module == "numpy.testing":
-        return wraps(real)(lambda *args, **kwargs: host.call(real, args, kwargs, uploads=False))
+        compares = not any(word in name for word in ("raises", "warn"))  # those call a function with their arguments
+        return wraps(real)(lambda *args, **kwargs: host.call(real, args, kwargs, uploads=False)) if compares else real
     return wrapped(f"{module}.{name}".removeprefix("numpy."))
 
 

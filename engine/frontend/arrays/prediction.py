@@ -128,10 +128,11 @@ def probe(function: Function, template: Template, numbers: Sequence[Any], max_it
 
     def argument(node: Node) -> Any:
         match node:
-            case ("array", dtype, shape, strides, _):
+            case ("array", dtype, shape, strides, slot):
                 if math.prod(shape) > max_items:
                     raise MemoryError("the probe would be too large")
                 arrays.append(_made_up(dtype, shape, strides and _strides_like(shape, shape, strides, dtype.itemsize)))
+                arrays[-1].setflags(write=slot is not None)  # so that a write which the catalog misses is an error
                 return arrays[-1]
             case ("scalar", dtype):
                 return _made_up(dtype, (), None)[()]

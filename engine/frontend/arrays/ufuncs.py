@@ -47,7 +47,9 @@ def _loop(ufunc: np.ufunc, *signatures: Any) -> _Loop:
     """Raises NumPy's errors for the dtypes and shapes."""
     arrays = {at: x for at, x in enumerate(signatures) if not isinstance(x, type)}
     shapes = [tuple(1 if size is None else size for size in x[1]) for x in arrays.values()]
-    types: tuple[Any, ...] = tuple(x if x in WEAK_TYPES else np.dtype(x) if isinstance(x, type) else x[0] for x in signatures)
+    types: tuple[Any, ...] = tuple(
+        x if x in WEAK_TYPES else np.dtype(x) if isinstance(x, type) else x[0] for x in signatures
+    )
     dtypes = _resolved(ufunc, types)
     try:
         shape = np.broadcast_shapes(*shapes)

@@ -1,6 +1,7 @@
 """The functions that return views. NumPy runs them on stand-ins, and they issue no op."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,26 +25,26 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         args = (calls.call(catalog.function("asanyarray"), args[:1], {}), *args[1:])
     if not args or not is_array(x := args[0]):
         return calls.call(function, args, kwargs)
-    stand_in = x._layout
-
-    def wrapped(item: Any) -> Any:
-        if isinstance(item, np.generic):  # such as `flip` makes of an array of rank 0
-            return x[()]
-        if not is_held(item):
-            raise HostOnly
-        if item is stand_in:
-            return x
-        if item.base is stand_in.base:
-            return handles.view_of(x, item)
-        layout, distance = (item.dtype, item.shape, item.strides), address(item) - address(stand_in)
-        return handles.restrided(x, layout, distance, writeable=item.flags.writeable)
-
     others, kwargs = list(map(_plain, args[1:])), {name: _plain(value) for name, value in kwargs.items()}
     if np.ndarray not in {base for c in (*others, *kwargs.values()) if isinstance(c, type) for base in c.__mro__[1:]}:
         with suppress(HostOnly):  # a subclass's code must never get hold of a stand-in
-            return host.each_result(function.real(stand_in, *others, **kwargs), wrapped)
+            return host.each_result(function.real(x._layout, *others, **kwargs), partial(seen_as, x))
     pitfalls.warn("no device holds such a view, so this is a copy in a NumPy array, and shares no memory")
     return function.real(x.numpy(), *others, **kwargs)
+
+
+def seen_as(x: Any, view: Any) -> Any:
+    """The array for a view that NumPy has made of the stand-in of `x`."""
+    if isinstance(view, np.generic):  # such as `flip` makes of an array of rank 0
+        return x[()]
+    if not is_held(view):
+        raise HostOnly
+    if view is (stand_in := x._layout):
+        return x
+    if view.base is stand_in.base:
+        return handles.view_of(x, view)
+    layout, distance = (view.dtype, view.shape, view.strides), address(view) - address(stand_in)
+    return handles.restrided(x, layout, distance, writeable=view.flags.writeable)
 
 
 def _plain(argument: Any) -> Any:

@@ -2,14 +2,16 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-
 if _TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
     from numpy import *  # noqa: F403
 else:
     from eagre.engine.frontend.arrays import gradients as _gradients  # noqa: F401
+    from eagre.engine.frontend.arrays import libraries as _libraries  # noqa: F401
     from eagre.engine.frontend.arrays import scalar as _scalar  # noqa: F401
-    from eagre.engine.frontend.arrays.array import flatiter as flatiter
     from eagre.engine.frontend.arrays.array import ndarray as ndarray
+    from eagre.engine.frontend.arrays.iterators import flatiter as flatiter
+    from eagre.engine.frontend.arrays.iterators import ndenumerate as ndenumerate
+    from eagre.engine.frontend.arrays.iterators import nditer as nditer
     from eagre.engine.frontend.arrays.namespace import Info as __array_namespace_info__  # noqa: F401
     from eagre.engine.frontend.arrays.namespace import errstate as errstate
     from eagre.engine.frontend.arrays.namespace import exports as _exports

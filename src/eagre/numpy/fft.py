@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-
 if _TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
     from numpy.fft import *  # noqa: F403
 else:

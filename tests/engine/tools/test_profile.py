@@ -88,6 +88,16 @@ def test_a_fast_path_that_gives_up_is_counted_with_its_reason_and_line():
     assert_same(results[2], np.tanh(np.ones((1024, 1024), np.float32).T) * 2 + 1)
 
 
+def test_a_write_that_cannot_be_made_in_place_is_counted():
+    x = eg.ones(1 << 20).wait()
+    part = x[1:]  # it shares the buffer
+    with eg.profile() as profile:
+        x[1] = 2
+        x[2] = 3
+    assert [row.times for row in profile.summary().fallbacks if row.path == "in place"] == [1]
+    assert (x[1].item(), part[0].item()) == (2, 1)
+
+
 def test_the_clients_fast_paths_are_counted_too_but_only_inside_the_block():
     x = eg.ones(1 << 16).wait()
     x.numpy()

@@ -16,6 +16,7 @@ import eagre.numpy as np
         *("a + a.T", "a @ a", "a.reshape(5)", "a.sum(axis=2)", "np.concatenate([a, a.T])", "np.zeros(-1)"),
         *("i += 0.5", "np.add(a, a, out=i)", "i.astype('i1', casting='safe')", "i.astype('u1') + 300", "a & a"),
         *("a[2]", "a[0, 0, 0]", "a[[0, 5]]", "a[0.5]", "a[np.ones(3, bool)]", "a['x']", "a.flat[6]", "a.flat[0, 1]"),
+        *("a[0, 0] = [1]", "a[0, 0] = a[0, :1]"),
         *("a[0] = [1, 2]", "a[:, 3] = 0", "i[0, 0] = 'x'", "i[0, 0] = 2**70", "a[0] = a", "a[0] += a", "a.flat[6] = 0"),
         *("np.broadcast_to(a, (2, 2, 3))[0] = 1", "a.diagonal()[0] = 1", "a.flags.writeable = False; a += 1"),
         *("bool(a)", "float(a)", "a.item()", "hash(a)", "np.array([[1], [1, 2]])", "a[:0].max()", "np.linalg.inv(a)"),
@@ -38,7 +39,7 @@ def test_numpys_error_comes_at_the_call_and_changes_nothing(ctx, source):
 )
 def test_a_failure_that_values_decide_comes_at_the_read_with_its_line(ctx, compute, error):
     result = compute(np.ones((2, 2))) + 1
-    with pytest.raises(error, match=f"test_errors.py\", line {compute.__code__.co_firstlineno}"):
+    with pytest.raises(error, match=f'test_errors.py", line {compute.__code__.co_firstlineno}'):
         result.numpy()
 
 
@@ -67,14 +68,17 @@ def test_a_write_that_numpy_would_share_is_never_lost_in_silence(ctx):
     np.array(host)[0] = 1
     with pytest.raises(ValueError, match="read-only"):
         numpy.asarray(np.zeros(3))[0] = 1
+    with pytest.raises(TypeError, match="eagre.numpy.lib.stride_tricks"):
+        numpy.lib.stride_tricks.as_strided(np.zeros(9)[::3], strides=(24,))
     with pytest.warns(UserWarning, match="shares no memory"):
         np.zeros(2).view([("x", float)])
 
 
 def test_a_view_issues_no_op(ctx):
     a = np.ones((4, 6))
-    before = next(ctx._runtime.sender.ids)
-    views = [a[1:, ::2], a.T, a.reshape(2, 12), a.ravel(), *np.split(a, 2), np.flip(a), a.diagonal(), a.real, *a]
-    views += [a.view("i8"), np.broadcast_to(a, (2, 4, 6)), np.lib.stride_tricks.sliding_window_view(a, 2, 0), a[None]]
-    assert next(ctx._runtime.sender.ids) == before + 1
+    with eg.profile() as profile:
+        views = [a[1:, ::2], a.T, a.reshape(2, 12), a.ravel(), *np.split(a, 2), np.flip(a), a.diagonal(), a.real, *a]
+        views += [a.view("i8"), np.broadcast_to(a, (2, 4, 6)), np.lib.stride_tricks.sliding_window_view(a, 2, 0)]
+        np.negative(a)
+    assert [row.name for row in profile.summary().ops] == ["negative"]
     assert all(np.shares_memory(view, a) for view in views)

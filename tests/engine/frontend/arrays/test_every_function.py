@@ -83,6 +83,7 @@ PREDICTED = [
         x = S.copy(); np.fill_diagonal(x[1:], 7); x | x = v.copy(); np.place(x, mask, [1, 2]); x
         x = A.copy(); np.put(x.T, j, w); x | x = v.copy(); np.putmask(x, mask, -x); x
         x = v.copy(); np.put_along_axis(x, i, 0.5, 0); x | x = v.copy(); np.add.at(x, i, 1.0); x
+        x = z * 0; z.conjugate(x); x
         x = A.copy(); np.sum(B, 1, out=x[0]); x | x = v / 0; np.nan_to_num(x[1:], copy=False); x"""
     ),
 ]

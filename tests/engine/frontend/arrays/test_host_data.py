@@ -3,7 +3,6 @@
 import matplotlib.backends.backend_agg
 import matplotlib.figure
 import numpy
-import pandas as pd
 import pytest
 from array_oracle import Both, assert_same
 
@@ -19,7 +18,6 @@ import eagre.numpy as np
         "o = np.empty(3, object); o[0] = [1]; o.tolist(), (v.astype(object) * 2).tolist()",
         "m = np.ma.masked_less(v, 2); float(m.mean()), (m + v).tolist(), (v * m).tolist(), np.ma.filled(m, 0)",
         "np.vectorize(lambda x: x if x > 1 else 0.0)(v), np.poly1d(v)(2.0), np.polynomial.Polynomial(v)(v).tolist()",
-        "[(at, float(x)) for at, x in np.ndenumerate(v)], [float(x) for x in np.nditer(v)]",
     ],
 )
 def test_what_no_device_holds_works_as_before(ctx, source):
@@ -84,7 +82,8 @@ def test_plots_are_the_same(ctx):
         image.imshow(grid := x[:, None] * x)
         image.contour(grid)
         bars.bar(x[:5], x[5:10], width=x[1])
-        bars.hist(grid.ravel(), bins=5, density=True)
+        bars.hist(grid[:, :3], bins=5, density=True)
+        bars.boxplot(grid[:, :2])
         dots.scatter(x, x[::-1], c=x, s=x * 10)
         dots.set(xlim=(x.min(), x.max()), title=f"{x.sum():.1f}")
         canvas = matplotlib.backends.backend_agg.FigureCanvasAgg(figure)
@@ -94,15 +93,30 @@ def test_plots_are_the_same(ctx):
     assert (pixels(np) == pixels(numpy)).all()
 
 
-def test_pandas_takes_arrays(ctx):
-    def table(xp):
-        v = xp.arange(4.0)
-        frame = pd.DataFrame({"x": v, "n": v.astype(int) % 2})
-        frame["y"] = xp.sqrt(frame["x"]) * v + v.sum()
-        frame.loc[0, "x"] = 5
-        frame.loc[v == 2, "y"] = frame["x"][v > 1].sum()
-        masked = frame[v > 0].groupby("n").mean(), frame.iloc[v > 1], frame.where(frame > v[1])
-        return *masked, frame.iloc[xp.argsort(-v)], frame.assign(big=v > 1), pd.DataFrame(v.reshape(2, 2)) * 2
+@pytest.mark.parametrize(
+    "source",
+    [
+        "df['y'] = np.sqrt(df['x']) * v + v.sum(); df.loc[0, 'x'] = v[3]; df['mean'] = v.mean(); df.assign(big=v > 1)",
+        "df.loc[v == 2, 'x'] = df['x'][v > 1].sum(); df[v > 0], df.iloc[v > 1], df.where(df > v[1]), df.iloc[k[::-1]]",
+        "s = pd.Series([v[3], v[0] / v[0], v[2], 1]); s, s.max(), s.count(), s.sort_values(), s.fillna(v[1])",
+        "s = pd.Series([x > 1 for x in (v[1], v[2], v[3], v[0])]); s.sum(), df[s], pd.Series({'a': v[1]})",
+        "r = pd.DataFrame([{'m': v.mean(), 'n': k[1]}, {'m': v.max(), 'n': k[2]}]); r, r.describe(), r.to_json()",
+        "pd.DataFrame([[v[0], k[1]]]), pd.DataFrame({'a': [v[1]], 'b': v[2]}), pd.DataFrame([v, v]), pd.Index([k[1]])",
+        "df.x.apply(lambda x: np.mean(v * x)), df.apply(lambda row: np.sum(v) * row.x, axis=1), df * v[2], v[2] * df",
+        "df.groupby(k // 2).sum(), df.groupby('n').x.agg(lambda x: np.array(x).sum()), pd.unique(k // 2).tolist()",
+        "at = v.argmax(); df.at[at, 'x'] = 9; df.loc[at], df.x[at], df.iloc[at], df.loc[at, 'n'], df.iloc[at, at - 3]",
+        "s = pd.Series(np.zeros(3)); s.iloc[0] = 1; s, pd.DataFrame(v.reshape(2, 2)) * 2",
+    ],
+)
+def test_pandas_takes_arrays_and_scalars(ctx, source):
+    both = Both("import pandas as pd; v, k = np.arange(4.0), np.arange(4); df = pd.DataFrame({'x': v, 'n': k % 2})")
+    *statements, last = source.split("; ")
+    both.check("; ".join([*statements, f"[(repr(x), str(getattr(x, 'dtypes', ''))) for x in [{last}]]"]))
 
-    for ours, theirs in zip(table(np), table(numpy), strict=True):
-        pd.testing.assert_frame_equal(ours, theirs)
+
+def test_images_and_optimizers_take_arrays(ctx):
+    both = Both("from PIL import Image; from scipy import optimize")
+    both.check("Image.fromarray(np.arange(6, dtype=np.uint8).reshape(2, 3).T).tobytes()")
+    for method in ("L-BFGS-B", "SLSQP", "BFGS", "CG"):
+        both.run("target = np.arange(2.0); f = lambda x: (np.sum((x - target) ** 2), 2 * (x - target))")
+        both.check(f"optimize.minimize(f, np.full(2, 3.0), jac=True, method={method!r}).x.tolist()")
