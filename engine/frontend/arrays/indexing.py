@@ -44,7 +44,7 @@ def setitem(x: Handle, key: Any, value: Any) -> None:
     key = _normalized(x, key)
     if _BASIC.issuperset(map(type, key)):
         target = x._layout[key if ... in key else (*key, ...)]
-        if not target.ndim and ... not in key and (type(value) in (list, tuple) or getattr(value, "ndim", 0)):
+        if not target.ndim and ... not in key and (type(value) in (list, tuple) or getattr(value, "ndim", 0) > 0):
             raise ValueError("setting an array element with a sequence.")
         writes.assign(view_of(x, target), value)
     else:

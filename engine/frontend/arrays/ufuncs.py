@@ -56,7 +56,7 @@ def _loop(ufunc: np.ufunc, *signatures: Any) -> _Loop:
     except ValueError:
         shown = "".join(f"{each} ".replace(", ", ",") for each in shapes)
         raise ValueError(f"operands could not be broadcast together with shapes {shown}") from None
-    weak = [
+    weak: list[Any] = [
         type(x(1).item()) if isinstance(x, type) and x not in WEAK_TYPES else t
         for x, t in zip(signatures, types, strict=True)
     ]

@@ -1,8 +1,8 @@
 """NumPy on eagre's devices. `import eagre.numpy as np` is the only line that a program changes."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
-if _TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
+if _typing.TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
     from numpy import *  # noqa: F403
 else:
     from eagre.engine.frontend.arrays import gradients as _gradients  # noqa: F401

@@ -1,8 +1,8 @@
 """`numpy.fft` on eagre's devices."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
-if _TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
+if _typing.TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
     from numpy.fft import *  # noqa: F403
 else:
     from eagre.engine.frontend.arrays.namespace import exports as _exports

@@ -1,8 +1,8 @@
 """`numpy.lib.stride_tricks` for arrays on devices."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
-if _TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
+if _typing.TYPE_CHECKING:  # editors and type checkers see NumPy's signatures
     from numpy.lib.stride_tricks import *  # noqa: F403
 else:
     from eagre.engine.frontend.arrays.namespace import exports as _exports

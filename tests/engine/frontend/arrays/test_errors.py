@@ -68,7 +68,7 @@ def test_a_write_that_numpy_would_share_is_never_lost_in_silence(ctx):
     np.array(host)[0] = 1
     with pytest.raises(ValueError, match="read-only"):
         numpy.asarray(np.zeros(3))[0] = 1
-    with pytest.raises(TypeError, match="eagre.numpy.lib.stride_tricks"):
+    with pytest.raises(TypeError, match="would get a copy"):
         numpy.lib.stride_tricks.as_strided(np.zeros(9)[::3], strides=(24,))
     with pytest.warns(UserWarning, match="shares no memory"):
         np.zeros(2).view([("x", float)])
