@@ -150,7 +150,7 @@ class Interpreter(ABC):
             is_free = store.can_overwrite(id, spec, undo.owners if undo else 0)
             if is_free and (undo is None or undo.save(self.hardware, op, operands)):
                 return store.values[id]
-        if donors:
+        if donors and op.step.op in ("setitem", "write"):  # other ops pass over all items in any case
             self._count_fallback("in place", "the buffer is shared, or too much of a variable would change", op)
         store.memory.require(op.nbytes)
         return store.memory.allocate(spec)

@@ -53,7 +53,7 @@ def _as_array(x: Handle) -> Any:
 
 
 def _as_scalar(x: Any) -> Any:
-    return x[()] if views.is_array(x) and not x.ndim else x
+    return x[()] if (views.is_array(x) or isinstance(x, np.ndarray)) and not x.ndim else x
 
 
 class Members(Handle):

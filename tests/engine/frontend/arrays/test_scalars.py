@@ -34,6 +34,7 @@ x, k, yes, z, small = v[0], i[3], v[0] > 0, (v * 1j)[1], v.astype(np.float32)[1]
         "divmod(x, 2), divmod(7, k), -k, ~yes, abs(z), k << 2, 2**k, x**0.5, k / 2, k // 2, small * 2.0, small * x",
         "sorted([x, k, v[1]]), max(x, k), sum([x, k]), x == 2.5, x in [1, 2.5], x == None, x != 'a'",
         "pickle.loads(pickle.dumps(x)), copy.deepcopy(k), np.float32(x), np.int8(k), np.array([x, k]), np.zeros(k)",
+        "x.astype(str), x.astype(object)",
         "fractions.Fraction(k), fractions.Fraction(float(x)), statistics.fmean(v)",
     ],
 )
