@@ -39,7 +39,7 @@ def test_numpys_error_comes_at_the_call_and_changes_nothing(ctx, source):
 )
 def test_a_failure_that_values_decide_comes_at_the_read_with_its_line(ctx, compute, error):
     result = compute(np.ones((2, 2))) + 1
-    with pytest.raises(error, match=f'test_errors.py", line {compute.__code__.co_firstlineno}'):
+    with pytest.raises(error, match=f'test_array_errors.py", line {compute.__code__.co_firstlineno}'):
         result.numpy()
 
 
