@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from eagre.engine.base.deadlines import Deadline
+from eagre.engine.base.lazy import optree
 from eagre.engine.core import reading
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.core.tensor_base import unwrapped
@@ -11,8 +12,6 @@ from eagre.engine.core.tensor_base import unwrapped
 
 def get(tree: Any, timeout: float | None = None) -> Any:
     """The same structure with each tensor or array read as a NumPy array, in one round trip for each device."""
-    import optree  # on first use, to keep `import eagre` quick
-
     leaves, structure = optree.tree_flatten(tree)
     leaves = list(map(unwrapped, leaves))
     positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
@@ -24,6 +23,4 @@ def get(tree: Any, timeout: float | None = None) -> Any:
 
 def tree_map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """The same structure with `f` applied to each leaf, and to the matching leaves of `others`."""
-    import optree
-
     return optree.tree_map(f, tree, *others)

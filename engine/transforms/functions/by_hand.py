@@ -7,6 +7,7 @@ from typing import Any
 from eagre.devices.protocol.dtypes import as_dtype
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.blocks import Block, Changes
+from eagre.engine.base.lazy import optree
 from eagre.engine.core.tensor import Tensor, TensorLike
 from eagre.engine.core.tensor_base import unwrapped
 from eagre.engine.ops import arguments, creation
@@ -77,8 +78,6 @@ class Graph:
 
         `feeds` gives a value for each placeholder that this needs.
         """
-        import optree
-
         trace = self._trace
         wanted, structure = optree.tree_flatten(fetches)
         with Block(trace.resume):

@@ -10,6 +10,7 @@ from eagre.devices.protocol.control_flow import CONTROL_FLOW, truth
 from eagre.devices.protocol.errors import InvalidArgumentError
 from eagre.devices.protocol.programs import COND, WHILE
 from eagre.devices.protocol.specs import Spec, merged
+from eagre.engine.base.lazy import optree
 from eagre.engine.base.op import Op, declared, declared_count
 from eagre.engine.client.queues import Group
 from eagre.engine.core import reading
@@ -64,8 +65,6 @@ def _flatten(tree: Any, beside: Any = None) -> tuple[list[Tensor], Any, Callable
 
     Beside an array of `eagre.numpy`, host data counts as arrays too.
     """
-    import optree
-
     leaves, structure = optree.tree_flatten(tree)
     if (example := first_array([*leaves, beside])) is not None:
         leaves = list(map(example._adopted, leaves))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.lazy import optree
 from eagre.engine.base.sites import issued_at
 from eagre.engine.core import pitfalls
 from eagre.engine.core.tensor import Tensor
@@ -33,8 +34,6 @@ class ConcreteFunction:
     """One trace of a function, which can be called with arguments that fit its signature."""
 
     def __init__(self, function: Callable[..., Any], name: str, call: Arguments, jit_compile: bool) -> None:
-        import optree
-
         self.name = f"{name}_{next(_numbers)}"
         self._structure, self._signature, self._forms = call.structure, call.signature, call.forms
         self._trace = trace = Trace(name, call.context)
@@ -132,8 +131,6 @@ def _as_result(leaf: Any) -> Any:
 
 
 def _leaves_by_path(tree: Any) -> dict[tuple[Any, ...], Any]:
-    import optree
-
     return dict(zip(*optree.tree_flatten_with_path(tree)[:2], strict=True))
 
 

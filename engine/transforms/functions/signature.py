@@ -6,6 +6,7 @@ import numpy as np
 
 from eagre.devices.protocol.names import PARALLEL
 from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.lazy import optree
 from eagre.engine.base.shapes import TensorSpec
 from eagre.engine.client.queues import Group
 from eagre.engine.core.tensor import Tensor
@@ -23,8 +24,6 @@ class Arguments:
     """A call's arguments, flattened. Tensors and arrays are inputs; everything else is part of the signature."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        import optree
-
         keys: list[Any] = []  # optree sorts each dict's, but the traced code may depend on their order
 
         def is_leaf(node: Any) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from eagre.devices.protocol.dtypes import FLOAT, INEXACT, WEAK_TYPES, dtype_name
+from eagre.engine.base.lazy import optree
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.planning import Beside
 from eagre.engine.core.tensor import Tensor
@@ -44,8 +45,6 @@ def value_and_grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool 
 
     @functools.wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
-        import optree  # on first use, to keep `import eagre` quick
-
         positions = _positions(numbers, len(args))
         chosen: Any = {position: args[position] for position in positions}
         paths, leaves, structure = optree.tree_flatten_with_path(chosen)

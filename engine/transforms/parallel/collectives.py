@@ -7,6 +7,7 @@ from typing import Any
 from eagre.devices.kernels.collectives import REDUCTIONS, check_reducible
 from eagre.devices.protocol.dtypes import float64
 from eagre.devices.protocol.errors import InvalidArgumentError
+from eagre.engine.base.lazy import optree
 from eagre.engine.client.queues import Group
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.placing import described, only_group
@@ -22,8 +23,6 @@ def all_reduce(tree: Any, op: str = "sum") -> Any:
 
     It takes a tensor, or nested lists, tuples and dicts of them, whose small tensors then share one exchange.
     """
-    import optree  # on first use, to keep `import eagre` quick
-
     if not isinstance(op, str) or op not in REDUCTIONS:
         raise ValueError(f"all_reduce: op must be 'sum', 'mean', 'max', 'min' or 'prod', not {op!r}")
     leaves, structure = optree.tree_flatten(tree)
