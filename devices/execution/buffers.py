@@ -14,7 +14,7 @@ _SELDOM_VIEWS = ("diff", "einsum", "fftn", "fftshift", "ifftn", "matrix_power", 
 
 
 def _kernel(step: Step) -> Kernel | None:
-    return None if step.custom else KERNELS.get(step.op) or arrays.kernel_of(step.op, step.attrs)
+    return None if step.custom else arrays.kernel_of(step.op, step.attrs) or KERNELS.get(step.op)
 
 
 def donors(step: Step, sources: Sequence[int], dying: set[int]) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from eagre.devices.backends import splitting
 from eagre.devices.backends.blocks import EXACT
 from eagre.devices.backends.hardware import Hardware
 from eagre.devices.execution.buffers import is_view
@@ -46,6 +47,8 @@ class Prepared:
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
         self.sources = _picker(self.positions)  # from a record, the ids of its inputs
         self.call = lost_digits.watched(step, self._bind())
+        if self.xp is np and not (step.custom or step.refusal):
+            self.call = splitting.shared(step, self.call, hardware.workers)
         self.inline = self._bind_inline()
         self.takes_buffer = (
             self.kernel.writes_out and self.is_large and not (step.on_host or step.outputs[0].dtype.hasobject)
@@ -81,6 +84,8 @@ class Prepared:
                 return lambda values, record: call(values[record[3]], record[4])
             case (Role.IMMEDIATE, Role.VALUE):
                 return lambda values, record: call(record[3], values[record[4]])
+            case (Role.VALUE, Role.VALUE, Role.IMMEDIATE, Role.IMMEDIATE):  # two views and their offsets
+                return lambda values, record: call(values[record[3]], values[record[4]], record[5], record[6])
         return None
 
     @cached_property
@@ -100,6 +105,7 @@ class Prepared:
         result, inputs = step.outputs[0], [step.inputs[position - OPERANDS] for position in self.positions]
         fits = (
             (step.op in UFUNCS or step.op in ("astype", "where"))
+            and "layouts" not in step.attrs
             and all(spec.complete and spec.dtype.kind in "biuf" for spec in (result, *inputs))
             and math.prod(result.shape) >= MIN_ITEMS
             and (step.op != "pow" or result.dtype.kind == "f")

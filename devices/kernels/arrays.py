@@ -1,7 +1,4 @@
-"""The kernels of `eagre.numpy`: seeing a value through a view, writing into one, and calling a NumPy function.
-
-A view's offset and strides count the bytes of its value in C order.
-"""
+"""The kernel of the op by which `eagre.numpy` calls a NumPy function."""
 
 import importlib
 import operator
@@ -13,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from eagre.devices.kernels import gpu
-from eagre.devices.kernels.indexing import key_of
-from eagre.devices.kernels.registry import Array, Kernel, Module
+from eagre.devices.kernels import views
+from eagre.devices.kernels.registry import KERNELS, Array, Kernel, Module
+from eagre.devices.kernels.views import checked_key, seen, writable
 from eagre.devices.protocol import numpy_calls
-from eagre.devices.protocol.numpy_calls import Call, Layout, Node, Result
+from eagre.devices.protocol.numpy_calls import Call, Node, Result
 
 # CuPy has these with NumPy's meaning and errors. A GPU runs all others in NumPy, on a copy in its node's memory.
 _IN_CUPY = frozenset(
@@ -28,66 +25,8 @@ _IN_CUPY = frozenset(
 _CUPY_KEYWORDS = frozenset({"axis", "dtype", "keepdims", "pattern"})
 
 
-def _seen(xp: Module, x: Array, layout: Layout, offset: int) -> Array:
-    dtype, shape, strides = layout
-    if 0 in shape:
-        return xp.empty(shape, dtype)
-    x = xp.asarray(x, order="C")
-    return (
-        xp.ndarray(shape, dtype, x, offset, strides) if xp is np else xp.ndarray(shape, dtype, x.data + offset, strides)
-    )
-
-
-def view(xp: Module, x: Array, offset: int, *, layout: Layout) -> Array:
-    seen = _seen(xp, x, layout, offset)
-    return seen if xp is np else seen.copy()  # CuPy's has no `base`, by which the store knows what shares memory
-
-
-def copy_view(xp: Module, x: Array, offset: int, *, layout: Layout, out: Array = None) -> Array:
-    return _writable(xp, _seen(xp, x, layout, offset), out)
-
-
-def _writable(xp: Module, x: Array, out: Array) -> Array:
-    if out is None:
-        return x.copy()
-    if out is not x:
-        xp.copyto(out, x)
-    return out
-
-
-def write(
-    xp: Module,
-    x: Array,
-    value: Any,
-    offset: int,
-    value_offset: int,
-    *indices: Any,
-    layout: Layout,
-    value_layout: Layout | None,
-    pattern: tuple[Any, ...],
-    out: Array = None,
-) -> Array:
-    out = _writable(xp, x, out)
-    if value_layout is not None:
-        value = _seen(xp, value, value_layout, value_offset)
-    if type(value) is xp.ndarray:
-        if xp.may_share_memory(value, out):  # or the result would depend on whether `x` was donated
-            value = value.copy()
-        if value.dtype.kind == "c" and layout[0].kind in "iuf":  # the caller has been warned
-            value = value.real
-        if xp is np and not value.ndim:  # as a scalar it is refused if it does not fit
-            value = value[()]
-    target = _seen(xp, out, layout, offset)
-    target[_key(target, pattern, [index.copy() if index is out else index for index in indices])] = value
-    return out
-
-
-def _key(x: Array, pattern: tuple[Any, ...], indices: Any) -> tuple[Any, ...]:
-    return key_of(pattern, indices if type(x) is np.ndarray else gpu.checked_indices(x, pattern, indices))
-
-
 _OWN: dict[str, Callable[..., Any]] = {
-    "getitem": lambda x, *indices, pattern: x[_key(x, pattern, indices)],
+    "getitem": lambda x, *indices, pattern: x[checked_key(x, pattern, indices)],
     "scalar_power": operator.pow,  # it does not always round as the ufunc does
 }
 
@@ -147,7 +86,7 @@ def _suits_cupy(call: Call) -> bool:
 
 
 def _outputs(xp: Module, operands: Any, call: Call, out: Array) -> list[Array]:
-    written = [_writable(xp, x, out) for x in operands[: call.written]]
+    written = [writable(xp, x, out) for x in operands[: call.written]]
     supply, arrays, generators = iter(operands[call.written :]), [], []
 
     def argument(node: Node) -> Any:
@@ -157,7 +96,7 @@ def _outputs(xp: Module, operands: Any, call: Call, out: Array) -> list[Array]:
             x = (
                 xp.asarray(x, order="C").view()
                 if strides is None
-                else _seen(xp, x, (dtype, shape, strides), next(supply))
+                else seen(xp, x, (dtype, shape, strides), next(supply))
             )
             if slot is None and xp is np:
                 x.setflags(False)  # values never change
@@ -198,15 +137,13 @@ def _new_arrays(xp: Module, result: Result, node: Node, returned: Any) -> Iterat
             yield from _new_arrays(xp, result, item, part)
 
 
-KERNELS = {
-    "view": Kernel(view, may_view=True, never_copies=True),
-    "copy_view": Kernel(copy_view, writes_out=True),
-    "write": Kernel(write, writes_out=True, overwrites=1),
-}
 _CALL, _CALL_IN_PLACE = Kernel(numpy_call), Kernel(numpy_call, writes_out=True, overwrites=1)
 
 
 def kernel_of(op: str, attrs: dict[str, Any]) -> Kernel | None:
+    """The kernel of an op of `eagre.numpy`, unless it is the tensors' own."""
+    if "layouts" in attrs and op in KERNELS:
+        return views.on_views(KERNELS[op])
     if not op.startswith(numpy_calls.PREFIX) or (call := attrs.get("call")) is None:
-        return KERNELS.get(op)
+        return views.KERNELS.get(op)
     return _CALL_IN_PLACE if call.written == len(call.specs) == 1 and call.specs[0].complete else _CALL
