@@ -39,7 +39,8 @@ test-gpu: .venv/tests.installed
 bench: .venv/bench.installed
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
-bench-numpy: .venv/demo.installed
+# ONLY takes programs, groups and options, such as ONLY="whole-array --no-jax".
+bench-numpy: .venv/bench-numpy.installed
 	$(BIN)/python benchmarks/npbench.py $(or $(NPBENCH),$(error give NPBENCH=path, a clone of spcl/npbench)) --preset $(PRESET) $(ONLY)
 
 bench-gpu: .venv/tests.installed
@@ -53,6 +54,11 @@ $(BIN)/python:
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(INSTALL) '.[$*]'
+	touch $@
+
+# The bench extra would also bring TensorFlow and PyTorch.
+.venv/bench-numpy.installed: pyproject.toml | $(BIN)/python
+	$(INSTALL) . jax
 	touch $@
 
 # CuPy imports without a GPU, which lets the tests check every name that the kernels use.
