@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from timing import Result, medians, seconds
+from contexts import cold_context
+from timing import Result, medians, seconds, warm_up
 
 import eagre as eg
 
@@ -29,25 +30,32 @@ def polynomial(xp: Any, x: Any, y: Any) -> Any:
 def large_ops() -> Iterator[Result]:
     hosts = np.random.default_rng(0).standard_normal((2, 16 << 20), np.float32)
     tensors = [eg.asarray(host) * 1 for host in hosts]
-    for formula in (gelu, polynomial):
+    for formula, goal in ((gelu, 0.3), (polynomial, 0.15)):
+        calls = lambda f=formula: f(eg, *tensors).wait(), lambda f=formula: f(np, *hosts)
+        warm_up(*calls)
         np.testing.assert_array_equal(formula(eg, *tensors).numpy(), formula(np, *hosts))
-        ours, numpy = medians(lambda f=formula: f(eg, *tensors).wait(), lambda f=formula: f(np, *hosts), rounds=15)
-        yield Result(f"{formula.__name__} on 64 MB, op by op", ours, "NumPy", numpy, 0.4)
+        ours, numpy = medians(*calls, rounds=15)
+        yield Result(f"{formula.__name__} on 64 MB, op by op", ours, "NumPy", numpy, goal)
 
 
 def compiled() -> Iterator[Result]:
     import jax
 
     hosts = np.random.default_rng(0).standard_normal((2, 16 << 20), np.float32)
-    tensors, arrays = [eg.asarray(host) * 1 for host in hosts], list(map(jax.numpy.asarray, hosts))
-    for formula in (gelu, polynomial):
-        ours, theirs = eg.function(partial(formula, eg), jit_compile=True), jax.jit(partial(formula, jax.numpy))
-        calls = lambda f=ours: f(*tensors).wait(), lambda f=theirs: f(*arrays).block_until_ready()
-        first = [seconds(call) for call in calls]
-        np.testing.assert_allclose(ours(*tensors).numpy(), formula(np, *hosts), rtol=1e-5, atol=1e-5)
-        mine, peer = medians(*calls, rounds=21, rest=0.05)
-        yield Result(f"{formula.__name__} on 64 MB, compiled", mine, "jax.jit", peer, 0.6)
-        yield Result("  its first call", first[0], "jax.jit", first[1], None)
+    arrays = jax.block_until_ready(list(map(jax.numpy.asarray, hosts)))
+    with cold_context():
+        tensors = [(eg.asarray(host) * 1).wait() for host in hosts]
+        for formula in (gelu, polynomial):
+            ours, theirs = eg.function(partial(formula, eg), jit_compile=True), jax.jit(partial(formula, jax.numpy))
+            calls = lambda f=ours: f(*tensors).wait(), lambda f=theirs: f(*arrays).block_until_ready()
+            first = seconds(calls[0])
+            warm_up(calls[0])  # before JAX's first call, which would share the cores with our compiler
+            peers_first = seconds(calls[1])
+            warm_up(calls[1])
+            np.testing.assert_allclose(ours(*tensors).numpy(), formula(np, *hosts), rtol=1e-5, atol=1e-5)
+            mine, peer = medians(*calls, rounds=21, rest=0.05)
+            yield Result(f"{formula.__name__} on 64 MB, compiled", mine, "jax.jit", peer, 0.5)
+            yield Result("  its first call, with an empty cache", first, "jax.jit", peers_first, 1.0)
 
 
 def one_item_writes() -> Iterator[Result]:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from timing import Result, medians
+from timing import Result, medians, warm_up
 
 import eagre as eg
 
@@ -53,13 +53,16 @@ def training() -> Iterator[Result]:
         trainer(eagre_step(), eg.asarray),
         trainer(_stepper(tf_grad), tf.constant),
         trainer(eg.function(eagre_step()), eg.asarray),
+        trainer(eg.function(eagre_step(), jit_compile=True), eg.asarray),
         trainer(jax.jit(_stepper(jax.grad(partial(_loss, jax.nn, jax.numpy.sum)))), jax.numpy.asarray),
     ]
+    warm_up(*runs)
     for run in runs[1:]:
         np.testing.assert_allclose(run(), runs[0](), atol=1e-3)
-    eager, tensorflow, traced, jitted = medians(*runs, rounds=7, per=200, rest=0.3)
-    yield Result("SGD step of an MLP, op by op", eager, "TensorFlow eager", tensorflow, 0.35)
+    eager, tensorflow, traced, compiled, jitted = medians(*runs, rounds=7, per=200, rest=0.3)
+    yield Result("SGD step of an MLP, op by op", eager, "TensorFlow eager", tensorflow, 0.3)
     yield Result("SGD step of an MLP, traced", traced, "jax.jit", jitted, 1.0)
+    yield Result("SGD step of an MLP, jit_compile=True", compiled, "jax.jit", jitted, 1.0)
 
 
 def tracing() -> Iterator[Result]:

@@ -10,9 +10,11 @@ import numpy as np
 from large import gelu
 from parallel import parallel_cpus
 from programs import eagre_step, trainer
-from timing import Result, medians, seconds
+from timing import Result, medians, seconds, warm_up
+from unchanged import relaxation
 
 import eagre as eg
+import eagre.numpy
 
 
 def _chain(count: int = 20_000) -> Callable[[], Any]:
@@ -36,6 +38,10 @@ def _training() -> Callable[[], Any]:
     return trainer(eagre_step(), eg.asarray)
 
 
+def _stencil() -> Callable[[], Any]:
+    return relaxation(eagre.numpy, 700, 100)
+
+
 def recovery_cost() -> Iterator[Result]:
     """Means, not medians, so that the rounds with a checkpoint count."""
     with contextlib.closing(eg.Context(recovery=False)) as unprotected:
@@ -43,6 +49,7 @@ def recovery_cost() -> Iterator[Result]:
             ("chained adds, per op", _chain, 60, 20_000),
             ("GELU on 64 MB", _gelu, 30, 1),
             ("SGD step, op by op", _training, 12, 200),
+            ("stencil on 700 x 700, per step", _stencil, 30, 100),
         ):
             with unprotected.as_default():
                 bare = make()
@@ -51,7 +58,9 @@ def recovery_cost() -> Iterator[Result]:
                 with unprotected.as_default():
                     bare()
 
-            on, off = medians(make(), without, rounds=rounds, per=per, rest=0.15, middle=statistics.mean)
+            protected = make()
+            warm_up(protected, without)
+            on, off = medians(protected, without, rounds=rounds, per=per, rest=0.15, middle=statistics.mean)
             yield Result(f"recovery on: {name}", on, "with it off", off, 1.1)
 
 

@@ -9,6 +9,7 @@ TOPICS = (  # files beside this one, each with a list named BENCHMARKS
     "small",
     "large",
     "programs",
+    "unchanged",
     "growth",
     "peers",
     "parallel",

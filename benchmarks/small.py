@@ -1,36 +1,82 @@
 """What an op costs when its arrays are tiny."""
 
 import itertools
+import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
-from timing import Result, medians
+from timing import Result, medians, seconds, warm_up
 
 import eagre as eg
 import eagre.numpy
 
 _GROWTH = 1.001  # a factor far enough from 1 that the check would notice one skipped product
+_ADDS = 20_000
+_NEW_SIZES = 500  # for each timing; with more, the arrays would not stay small
+
+
+def _adds(one: Any) -> None:
+    x = one
+    for _ in range(_ADDS):
+        x = x + one
+    assert np.asarray(x)[0] == _ADDS + 1
 
 
 def small_ops() -> Iterator[Result]:
     import jax.numpy as jnp
 
-    count = 20_000
-
-    def chain(one: Any) -> None:
-        x = one
-        for _ in range(count):
-            x = x + one
-        assert np.asarray(x)[0] == count + 1
-
-    ones = [xp.ones(16, dtype="float32") for xp in (eg, eagre.numpy, jnp, np)]
-    ours, arrays, jax, numpy = medians(*(lambda one=one: chain(one) for one in ones), rounds=11, per=count)
-    yield Result("20,000 chained adds of 16 floats, per op", ours, "JAX eager", jax, 0.3)
+    chains = [partial(_adds, xp.ones(16, dtype="float32")) for xp in (eg, eagre.numpy, jnp, np)]
+    warm_up(*chains)
+    ours, arrays, jax, numpy = medians(*chains, rounds=11, per=_ADDS)
+    yield Result("20,000 chained adds of 16 floats, per op", ours, "JAX eager", jax, 0.25)
     yield Result("", ours, "NumPy", numpy, None)
-    yield Result("the same on eagre.numpy's arrays", arrays, "on tensors", ours, 1.2)
+    yield Result("the same on eagre.numpy's arrays", arrays, "JAX eager", jax, 0.25)
+
+
+def _new_shapes(xp: Any, sizes: range) -> int:
+    """Every round works on a shorter array. Like `_new_bounds`, it returns its count of ops, a slice being one."""
+    x = xp.zeros(sizes.stop, dtype="float32")
+    for _ in sizes:
+        x = x[1:] + 1
+    assert np.asarray(x)[0] == len(sizes)
+    return 2 * len(sizes)
+
+
+def _new_bounds(xp: Any, sizes: range) -> int:
+    signal, total = xp.ones(sizes.stop, dtype="int32"), 0
+    for size in sizes:
+        total = total + xp.sum(signal[:size])
+    assert int(total) == sum(sizes)
+    return 3 * len(sizes)
+
+
+def never_seen() -> Iterator[Result]:
+    """Ops that no earlier op has prepared for, and views, each beside an op of `small_ops`."""
+    usual = {xp: partial(_adds, xp.ones(16, dtype="float32")) for xp in (eg, eagre.numpy)}
+    warm_up(*usual.values())
+    adds = dict(zip(usual, medians(*usual.values(), rounds=7, per=_ADDS), strict=True))
+
+    for name, chain in (("shapes", _new_shapes), ("slice bounds", _new_bounds)):
+        # Tensors and arrays may share what they have seen, so no size is timed twice.
+        seen, *unseen = (range(start, start + _NEW_SIZES) for start in range(1, 11 * _NEW_SIZES, _NEW_SIZES))
+        for kind, xp, batches in (("tensors", eg, unseen[::2]), ("arrays", eagre.numpy, unseen[1::2])):
+            warm_up(partial(chain, xp, seen))
+            each = statistics.median(seconds(partial(chain, xp, sizes)) for sizes in batches) / chain(xp, seen)
+            yield Result(f"{name} never seen, on {kind}, per op", each, "a chained add", adds[xp], 4)
+
+    signal, stops = eagre.numpy.zeros(1 << 20, dtype="float32"), itertools.count(1)
+
+    def views(bounds: Iterator[int]) -> None:
+        for stop in itertools.islice(bounds, _ADDS):
+            view = signal[:stop]
+        assert view.shape == (stop,)
+
+    same, new = medians(partial(views, itertools.repeat(16)), partial(views, stops), rounds=5, per=_ADDS)
+    yield Result("making a view of an array", same, "a chained add", adds[eagre.numpy], 0.4)
+    yield Result("  with bounds never seen", new, "a chained add", adds[eagre.numpy], 0.4)
 
 
 def _scalars(xp: Any, x: Any, count: int) -> Any:
@@ -86,6 +132,7 @@ def variations() -> Iterator[Result]:
         def run(xp: Any, chain: Any = chain) -> Any:
             return np.asarray(chain(xp, xp.ones(16, dtype="float32"), count))
 
+        warm_up(partial(run, eg), partial(run, eagre.numpy))
         np.testing.assert_allclose(run(eg), run(np), rtol=1e-5)
         np.testing.assert_allclose(run(eagre.numpy), run(np), rtol=1e-5)
         ours, arrays, jax, numpy = medians(
@@ -94,17 +141,6 @@ def variations() -> Iterator[Result]:
         yield Result(f"small ops, {chain.__name__.strip('_').replace('_', ' ')}, per op", ours, "JAX eager", jax, 1.0)
         yield Result("", ours, "NumPy", numpy, None)
         yield Result("  on eagre.numpy's arrays", arrays, "on tensors", ours, 1.2)
-
-    sizes = itertools.count(1)
-
-    def new_shapes(signal: Any) -> None:
-        """Each op is planned anew. JAX would compile it."""
-        for size in itertools.islice(sizes, 250):
-            doubled = signal[:size] * 2
-        assert np.asarray(doubled).sum() == 2 * size
-
-    ours, numpy = medians(*(partial(new_shapes, xp.ones(4000, dtype="float32")) for xp in (eg, np)), rounds=5, per=500)
-    yield Result("small ops, shapes never seen, per op", ours, "NumPy", numpy, None)
 
 
 def round_trip() -> Iterator[Result]:
@@ -159,4 +195,4 @@ def endurance() -> Iterator[Result]:
     yield Result("most that a process grew in between", growth, "allowed", 50, 1.0, "MB")
 
 
-BENCHMARKS = [small_ops, variations, round_trip, endurance]
+BENCHMARKS = [small_ops, never_seen, variations, round_trip, endurance]
