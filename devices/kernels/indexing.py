@@ -33,7 +33,8 @@ def key_of(pattern: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Any, ...]
 @kernel(WITH_VARIANTS, may_view=True)
 def getitem(xp: Module, x: Array, *operands: Any, pattern: tuple[Any, ...]) -> Array:
     key = key_of(pattern, operands)
-    return x[key if ... in pattern else (*key, ...)]  # with an ellipsis, even one item comes as an array
+    # With an ellipsis even one item comes as an array, but NumPy skips its fast paths for a mask or an index array.
+    return x[key if ... in pattern or any(getattr(index, "ndim", 0) for index in operands) else (*key, ...)]
 
 
 @kernel(writes_out=True, overwrites=1)
