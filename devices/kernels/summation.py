@@ -42,6 +42,12 @@ def total(xp: Module, x: Array, axis: Any, keepdims: bool = False, dtype: DType 
     return result if keepdims else result.squeeze(axes)
 
 
+def is_summed_whole(x: Array, axis: int, dtype: DType | None) -> bool:
+    """Whether `total` is sure to leave each sum along the axis to the array module, for `x` and for any part of it."""
+    is_own_dtype = x.dtype.kind in "fc" and x.dtype == wide_dtype(x.dtype if dtype is None else dtype)
+    return x.shape[axis] <= SHORT or (is_own_dtype and _is_innermost(x, axis % x.ndim))
+
+
 def term_count(x: Array, axis: Any) -> int:
     """How many items of `x` go into each result of a reduction."""
     return x.size if axis is None else _count(x, _axes(x, axis))
