@@ -4,8 +4,9 @@ import importlib
 import operator
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
-from functools import cache, reduce
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from eagre.devices.kernels import views
 from eagre.devices.kernels.registry import KERNELS, Array, Kernel, Module
 from eagre.devices.kernels.views import checked_key, seen, writable
 from eagre.devices.protocol import numpy_calls
-from eagre.devices.protocol.numpy_calls import Call, Node, Result
+from eagre.devices.protocol.numpy_calls import Call, Node, Result, sequence_of
 
 # CuPy has these with NumPy's meaning and errors. A GPU runs all others in NumPy, on a copy in its node's memory.
 _IN_CUPY = frozenset(
@@ -85,56 +86,102 @@ def _suits_cupy(call: Call) -> bool:
     return is_plain and name in _IN_CUPY
 
 
-def _outputs(xp: Module, operands: Any, call: Call, out: Array) -> list[Array]:
-    written = [writable(xp, x, out) for x in operands[: call.written]]
-    supply, arrays, generators = iter(operands[call.written :]), [], []
+class _InKernel(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return _is_in_kernel.get()
 
-    def argument(node: Node) -> Any:
-        if node[0] == "array":
-            _, dtype, shape, strides, slot = node
-            x = next(supply) if slot is None else written[slot]
-            x = (
-                xp.asarray(x, order="C").view()
-                if strides is None
-                else seen(xp, x, (dtype, shape, strides), next(supply))
-            )
+
+class _KernelWarning(Warning, metaclass=_InKernel):
+    """To a filter, this is any warning that a thread raises inside the kernel."""
+
+
+_is_in_kernel = ContextVar("eagre_in_kernel", default=False)
+_FILTER = ("ignore", None, _KernelWarning, None, 0)
+
+
+def _silently(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """The caller has had the warnings. `catch_warnings` is slow, and changes the filters of all threads."""
+    filters: Any = warnings.filters
+    if not filters or filters[0] is not _FILTER:  # an import or a custom op may put others first
+        filters[:] = [_FILTER, *(other for other in filters.copy() if other is not _FILTER)]
+    token = _is_in_kernel.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _is_in_kernel.reset(token)
+
+
+def _outputs(xp: Module, operands: Any, call: Call, out: Array) -> list[Array]:
+    written = [writable(xp, x, out) for x in operands[: call.written]] if call.written else []
+    arrays: list[Array] = []
+    nodes, keywords = call.template
+    args = _arguments(xp, nodes, iter(operands[call.written :]), written, arrays)
+    kwargs = {}
+    for at, name in enumerate(keywords, -len(keywords)):
+        kwargs[name] = args.pop(at)
+    function = function_named(xp, call.function)
+    report: list[Array] = []
+    if (result := call.result) is not None:
+        new = _new_arrays(xp, result, result.tree, _silently(function, args, kwargs))
+    else:
+        report, new = _reported(xp, partial(function, *args, **kwargs), arrays, call.errors or {})
+    if written and nodes[0][0] == "generator":
+        written[0] = state_of(args[0])
+    outputs, count = report + written + new, len(call.specs)
+    if len(outputs) != count:  # until it has the report, the caller can only guess the number of outputs
+        outputs = outputs[:count] + [xp.empty(0) for _ in range(count - len(outputs))]
+    return outputs
+
+
+def _arguments(
+    xp: Module, nodes: Sequence[Node], operands: Iterator[Any], written: list[Array], arrays: list[Array]
+) -> list[Any]:
+    """What the nodes stand for. Those that are arrays are also added to `arrays`."""
+    arguments = []
+    for node in nodes:
+        if (tag := node[0]) == "array":
+            strides, slot = node[3], node[4]
+            x = next(operands) if slot is None else written[slot]
+            x = xp.asarray(x, None, "C").view() if strides is None else seen(xp, x, node[1:4], next(operands))
             if slot is None and xp is np:
                 x.setflags(False)  # values never change
             arrays.append(x)
-            return x
-        if node[0] == "generator":
-            generators.append(set_state(generator(*node[1:]), written[0]))
-            return generators[0]
-        return node[1](next(supply)) if node[0] == "number" else next(supply)[()]
-
-    args, kwargs = call.template.filled(argument)
-    function = function_named(xp, call.function)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        if call.result is not None:
-            report, new = [], list(_new_arrays(xp, call.result, call.result.tree, function(*args, **kwargs)))
+        elif tag == "fixed" or tag == "size":
+            x = node[-1]
+        elif tag == "sequence":
+            x = sequence_of(node[1], _arguments(xp, node[2], operands, written, arrays))
+        elif tag == "generator":
+            x = set_state(generator(*node[1:]), written[0])
         else:
-            try:
-                with np.errstate(**call.errors or {}):
-                    returned = function(*args, **kwargs)
-            except Exception as error:  # the caller is waiting, and raises it
-                report, new = [_pickled_error(error)], []
-            else:
-                result = numpy_calls.described(returned, arrays)._replace(warnings=tuple(w.message for w in caught))  # type: ignore[misc]
-                report, new = [_pickled(result)], list(_new_arrays(xp, result, result.tree, returned))
-    written[: len(generators)] = map(state_of, generators)
-    outputs = report + written + new
-    # Until it has the report, the caller can only guess the number of outputs.
-    return outputs[: len(call.specs)] + [xp.empty(0) for _ in call.specs[len(outputs) :]]
+            x = node[1](next(operands)) if tag == "number" else next(operands)[()]
+        arguments.append(x)
+    return arguments
 
 
-def _new_arrays(xp: Module, result: Result, node: Node, returned: Any) -> Iterator[Array]:
+def _reported(
+    xp: Module, work: Callable[[], Any], arrays: list[Array], errors: dict[str, Any]
+) -> tuple[list[Array], list[Array]]:
+    """For a caller who is waiting: the report of what a function returned or raised, and its new arrays."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            with np.errstate(**errors):
+                returned = work()
+        except Exception as error:
+            return [_pickled_error(error)], []
+    result = numpy_calls.described(returned, arrays)._replace(warnings=tuple(w.message for w in caught))  # type: ignore[misc]
+    return [_pickled(result)], _new_arrays(xp, result, result.tree, returned)
+
+
+def _new_arrays(xp: Module, result: Result, node: Node, returned: Any) -> list[Array]:
     if node[0] == "new":
         output = result.outputs[node[1]]
-        array = xp.asarray(returned) if xp is np else returned.astype(output.dtype, copy=False)
-        yield xp.asarray(array if output.order is None else array.transpose(output.order), order="C")
-    elif node[0] == "sequence":
+        array = returned if xp is np else returned.astype(output.dtype, copy=False)
+        return [xp.asarray(array if output.order is None else array.transpose(output.order), None, "C")]
+    arrays = []
+    if node[0] == "sequence":
         for item, part in zip(node[2], returned, strict=True):
-            yield from _new_arrays(xp, result, item, part)
+            arrays += _new_arrays(xp, result, item, part)
+    return arrays
 
 
 _CALL, _CALL_IN_PLACE = Kernel(numpy_call), Kernel(numpy_call, writes_out=True, overwrites=1)

@@ -80,6 +80,17 @@ class Call:
     def __repr__(self) -> str:
         return f"{PREFIX}{self.function}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each new size sends a new call, and plain tuples pickle several times faster than named ones."""
+        result = self.result and (self.result.tree, [tuple(x) for x in self.result.outputs], self.result.warnings)
+        specs = [tuple(spec) for spec in self.specs]
+        return _unpickled, (self.function, tuple(self.template), specs, self.written, result, self.errors)
+
+
+def _unpickled(function: str, template: Any, specs: Any, written: int, result: Any, errors: Any) -> Call:
+    result = result and Result(result[0], tuple(map(Output._make, result[1])), result[2])
+    return Call(function, Template._make(template), tuple(map(Spec._make, specs)), written, result, errors)
+
 
 def is_held(array: Any) -> bool:
     """Whether a device can hold this as it is: a plain array of numbers."""
@@ -92,13 +103,19 @@ def filled(node: Node, leaf: Callable[[Node], Any]) -> Any:
         return node[-1]
     if tag != "sequence":
         return leaf(node)
-    kind, items = node[1], [filled(item, leaf) for item in node[2]]
+    return sequence_of(node[1], [filled(item, leaf) for item in node[2]])
+
+
+def sequence_of(kind: type, items: list[Any]) -> Any:
     return kind(items) if kind is list or kind is tuple else kind(*items)
 
 
 def leaves(nodes: Sequence[Node]) -> Iterator[Node]:
     for node in nodes:
-        yield from leaves(node[2]) if node[0] == "sequence" else [node]
+        if node[0] == "sequence":
+            yield from leaves(node[2])
+        else:
+            yield node
 
 
 def order_of(array: Any) -> Order:
