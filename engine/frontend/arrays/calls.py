@@ -7,13 +7,15 @@ returned or raised.
 import dis
 import pickle
 import sys
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
-from eagre.devices.protocol.numpy_calls import Call, Node, Result, Template, filled, is_held, leaves
+from eagre.devices.protocol.numpy_calls import Call, Node, Output, Result, Template, filled, is_held, leaves
 from eagre.devices.protocol.specs import UNKNOWN, Spec
 from eagre.engine.base.sites import frame_outside
 from eagre.engine.core import pitfalls, reading
@@ -21,7 +23,7 @@ from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.frontend.arrays import handles, host, prediction
 from eagre.engine.frontend.arrays.catalog import Function
-from eagre.engine.frontend.arrays.handles import Handle, HostOnly, current
+from eagre.engine.frontend.arrays.handles import Handle, HostOnly, classes, current
 from eagre.engine.runtime import scope
 
 _MAX_CALLS = 4096
@@ -29,8 +31,13 @@ _GUESSED_OUTPUTS = 4
 _STATE = Spec(np.dtype("uint8"), (None,))
 _FIXED: frozenset[type] = frozenset({type(None), type(...), bool, str, type(np._NoValue)})
 _CONVERTERS = frozenset({"asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "array", "require"})
+_SEQUENCES = list, tuple
+_NEW = None, None
 
-_calls: dict[Any, Call] = {}
+# The predictable calls seen so far, each with its output if it returns just one new array and gives no warning.
+_calls: dict[Any, tuple[Call, Output | None]] = {}
+_get_scope = scope.current_scope.get
+_spec_of = attrgetter("_spec")
 
 
 class GeneratorState:
@@ -41,38 +48,47 @@ class GeneratorState:
 
 
 class _Arguments:
-    """A call's arguments, taken apart into a template and the op's operands."""
+    """A call's arguments, taken apart into a template's nodes and the op's operands."""
 
-    def __init__(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]) -> None:
+    __slots__ = ("arrays", "cells", "function", "is_predictable", "key", "numbers", "operands")
+
+    def __init__(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], cells: Sequence[Any]) -> None:
         self.function = function
-        self.cells: list[Any] = []  # that the call writes
-        self.operands: list[Any] = []
-        self.arrays: list[Handle] = []
-        self.numbers: list[Any] = []
         self.is_predictable = function.is_predictable
-        if args and type(args[0]) is GeneratorState:
-            self.cells.append(args[0])
-        for array in written:
-            if not isinstance(array, Handle) or array._is_scalar:
-                raise HostOnly
-            cell = handles.prepare_write(array, "output array is read-only")
-            if not any(cell is other for other in self.cells):
-                self.cells.append(cell)
-        if self.cells:
-            self.operands += map(current, self.cells)
-        names, sizes = function.parameters, function.sizes
-        nodes = [self._node(x, names[min(at, len(names) - 1)] in sizes) for at, x in enumerate(args)]
-        if kwargs:
-            nodes += [self._node(x, name in sizes) for name, x in kwargs.items()]
-        self.template = Template(tuple(nodes), tuple(kwargs))
-        self.key = function, self.template, *[cell._spec for cell in self.cells]
+        self.cells = cells  # that the call writes
+        self.numbers: tuple[Any, ...] = ()
+        arrays: list[Handle] = []
+        operands: list[Any] = list(map(current, cells)) if cells else []
+        self.arrays, self.operands = arrays, operands
+        nodes: tuple[Node, ...] = ()
+        if len(are_sizes := function.are_sizes) < len(args):
+            are_sizes += are_sizes[-1:] * len(args)
+        for x in args:
+            is_size = are_sizes[len(nodes)]
+            if type(x) is classes.array and x._cell is None and not (is_size or cells):
+                spec = x._value.kind.spec
+                if None not in spec.shape:  # the usual case of `_array`, written out to save two calls
+                    arrays.append(x)
+                    operands.append(current(x))
+                    nodes += (("array", spec.dtype, spec.shape, None, None),)
+                    continue
+            nodes += (self._node(x, is_size),)
+        self.key: tuple[Any, ...] = function, nodes, ()
+        if kwargs or cells:
+            for name, x in kwargs.items():
+                nodes += (self._node(x, name in function.sizes),)
+            self.key = function, nodes, tuple(kwargs), *map(_spec_of, cells)
+
+    @property
+    def template(self) -> Template:
+        return Template(self.key[1], self.key[2])
 
     def _node(self, x: Any, is_size: bool) -> Node:
         kind = type(x)
-        if isinstance(x, Handle):
-            return self._node(handles.read(x)[()], True) if is_size and x._is_scalar else self._array(x, is_size)
         if kind is int:
             return ("size", x) if is_size else ("fixed", int, x)
+        if isinstance(x, Handle):
+            return self._array(x, is_size)
         if kind in _FIXED:
             if is_size and kind is str and self.function.name.startswith("histogram"):
                 self.is_predictable = False
@@ -80,7 +96,7 @@ class _Arguments:
         if kind is float or kind is complex or (isinstance(x, np.generic) and is_held(np.asarray(x))):
             if is_size:
                 return ("size", int(x)) if isinstance(x, np.integer) else ("fixed", kind, x)
-            self.numbers.append(x if kind is float or kind is complex else x.item())
+            self.numbers += (x if kind is float or kind is complex else x.item(),)
             self.operands.append(self.numbers[-1])
             return "number", kind
         if kind is list or kind is tuple:
@@ -102,28 +118,26 @@ class _Arguments:
         raise HostOnly
 
     def _array(self, x: Handle, is_size: bool) -> Node:
-        cell, slot = handles.cell_of(x), None
         if is_size:
+            if x._is_scalar:
+                return self._node(handles.read(x)[()], True)
             self.is_predictable = False
+        cell, slot = x if x._cell is None else x._cell, None
         if self.cells:
-            slot = next((at for at, other in enumerate(self.cells) if other is cell), None)
+            slot = _position(cell, self.cells)
         if slot is None:
             self.operands.append(current(cell))
-        if x._is_scalar:
-            return "scalar", x._spec.dtype
-        self.arrays.append(x)
-        if x._cell is not None:
-            layout, offset = handles.geometry(x)
+        if cell is not x:
+            (dtype, shape, strides), offset = handles.geometry(x)
+            self.arrays.append(x)
             self.operands.append(offset)
-            return "array", *layout, slot
-        dtype, shape = x._spec
-        return (
-            "array",
-            dtype,
-            x._layout.shape if None in shape and not self.function.takes_any_size else shape,
-            None,
-            slot,
-        )
+            return "array", dtype, shape, strides, slot
+        spec = x._value.kind.spec
+        if x._is_scalar:
+            return "scalar", spec.dtype
+        self.arrays.append(x)
+        must_wait = None in spec.shape and not self.function.takes_any_size
+        return "array", spec.dtype, x._layout.shape if must_wait else spec.shape, None, slot
 
     def issue(self, call: Call) -> list[Tensor]:
         if len(call.specs) == 1:
@@ -131,24 +145,31 @@ class _Arguments:
         return apply(self.function.ops[1], *self.operands, call=call) if call.specs else []
 
     def call_for(self, result: Result) -> Call:
-        specs = (*[cell._spec for cell in self.cells], *[output.spec for output in result.outputs])
+        specs = *self.key[3:], *[output.spec for output in result.outputs]
         return Call(self.function.name, self.template, specs, len(self.cells), result)
 
     def finish(self, result: Result, outputs: list[Tensor]) -> Any:
         """Gives the written cells their new values, and builds what the function returns."""
         for warning in result.warnings:
             pitfalls.warn(str(warning), type(warning))
-        for cell, output in zip(self.cells, outputs, strict=False):
-            handles.replace(cell, output)
+        for cell in self.cells:
+            handles.replace(cell, outputs.pop(0))
+        return self._returned(result, outputs, result.tree)
 
-        def leaf(node: Node) -> Any:
-            if node[0] == "new":
-                output, tensor = result.outputs[node[1]], outputs[len(self.cells) + node[1]]
-                return handles.scalar_of(tensor) if output.is_scalar else handles.array_of(tensor, output.order)
-            array = self.arrays[node[1]]
-            return array if node[0] == "same" else handles.restrided(array, node[2:5], node[5])
+    def _returned(self, result: Result, outputs: list[Tensor], node: Node) -> Any:
+        if (tag := node[0]) == "new":
+            output, tensor = result.outputs[node[1]], outputs[node[1]]
+            return handles.scalar_of(tensor) if output.is_scalar else handles.array_of(tensor, output.order)
+        if tag == "same":
+            return self.arrays[node[1]]
+        if tag == "view":
+            return handles.restrided(self.arrays[node[1]], node[2:5], node[5])
+        return filled(node, partial(self._returned, result, outputs))
 
-        return filled(result.tree, leaf)
+
+def _position(cell: Any, cells: Sequence[Any]) -> int | None:
+    """`index` would compare their items."""
+    return next((at for at, other in enumerate(cells) if other is cell), None)
 
 
 def _as_numbers(items: Any) -> Any:
@@ -160,9 +181,8 @@ def _as_numbers(items: Any) -> Any:
 
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """On a device if it can be, and unless the data is all on the host."""
-    written = function.written(args, kwargs)
-    has_arrays = (args and isinstance(args[0], Handle)) or host.has_arrays([*args, *kwargs.values()])
-    if (has_arrays or (function.creates and not host.is_inside.get())) and not function.on_host:
+    written = function.written(args, kwargs) if kwargs or len(args) > function.unwritten else ()
+    if not function.on_host and ((args and isinstance(args[0], Handle)) or _suits_device(function, args, kwargs)):
         try:
             return on_device(function, args, kwargs, written)
         except HostOnly:
@@ -170,24 +190,53 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return host.call(function.real, args, kwargs, written, converts=function.name in _CONVERTERS)
 
 
-def on_device(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]) -> Any:
-    if not written:
-        return _run(_Arguments(function, args, kwargs, written))
-    with handles.writing:
-        return _run(_Arguments(function, args, kwargs, written))
+def _suits_device(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if function.creates and not host.is_inside.get():
+        return True
+    for x in args:  # where arrays usually stand, which saves a search of all lists
+        if isinstance(x[0] if type(x) in _SEQUENCES and x else x, Handle):
+            return True
+    return host.has_arrays([*args, *kwargs.values()])
+
+
+def on_device(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], written: Sequence[Any]) -> Any:
+    if written or function.draws:
+        with handles.writing:
+            return _run(_Arguments(function, args, kwargs, _cells(args, written)))
+    arguments = _Arguments(function, args, kwargs, ())
+    call, output = _calls.get(arguments.key, _NEW)
+    if output is None or _must_wait(function):
+        return _run(arguments)
+    # What `_run` would do, in the usual case. Each frame costs twice, as dispatch walks up to the user's.
+    tensor = apply(function.ops[0], *arguments.operands, call=call)
+    return handles.scalar_of(tensor) if output.is_scalar else handles.array_of(tensor, output.order)
+
+
+def _cells(args: tuple[Any, ...], written: Sequence[Any]) -> list[Any]:
+    cells = [args[0]] if args and type(args[0]) is GeneratorState else []
+    for array in written:
+        if not isinstance(array, Handle) or array._is_scalar:
+            raise HostOnly
+        cell = handles.prepare_write(array, "output array is read-only")
+        if _position(cell, cells) is None:
+            cells.append(cell)
+    return cells
+
+
+def _must_wait(function: Function) -> bool:
+    return _get_scope().synchronous or (function.is_linalg and _is_in_try())
 
 
 def _run(arguments: _Arguments) -> Any:
-    function, inside = arguments.function, scope.current_scope.get()
+    function, inside = arguments.function, _get_scope()
     is_traced = inside.interpreter is not None and inside.interpreter.trace is not None
-    must_wait = not is_traced and (inside.synchronous or (function.name.startswith("linalg.") and _is_in_try()))
-    call = _calls.get(arguments.key) if arguments.is_predictable else None
+    call, _ = _calls.get(arguments.key, _NEW)
     if call is None and arguments.is_predictable:
         result = prediction.predict(function, arguments.template, arguments.numbers)
         if result is None and is_traced:
             result = prediction.probe(function, arguments.template, arguments.numbers)
         call = result and _remember(arguments, result)
-    if call is not None and call.result is not None and not must_wait:
+    if call is not None and call.result is not None and (is_traced or not _must_wait(function)):
         return arguments.finish(call.result, arguments.issue(call))
     if is_traced:
         raise TypeError(
@@ -203,15 +252,18 @@ def _run(arguments: _Arguments) -> Any:
 
 def _remember(arguments: _Arguments, result: Result) -> Call | None:
     """The call, if its result holds no Python value, which the data would decide."""
-    fixed = [node[2] for node in leaves([result.tree]) if node[0] == "fixed" and node[2] is not None]
-    if any(isinstance(value, np.ndarray) for value in fixed):
-        raise HostOnly
-    if fixed:
-        return None
+    if not (is_one_array := result.tree[0] == "new"):
+        fixed = [node[2] for node in leaves([result.tree]) if node[0] == "fixed" and node[2] is not None]
+        if any(isinstance(value, np.ndarray) for value in fixed):
+            raise HostOnly
+        if fixed:
+            return None
+    if result.warnings:
+        result = result._replace(warnings=tuple(each for each in result.warnings if type(each) is not RuntimeWarning))
     if len(_calls) >= _MAX_CALLS:
         _calls.clear()
-    warnings = tuple(warning for warning in result.warnings if type(warning) is not RuntimeWarning)
-    return _calls.setdefault(arguments.key, arguments.call_for(result._replace(warnings=warnings)))
+    output = result.outputs[0] if is_one_array and not result.warnings else None
+    return _calls.setdefault(arguments.key, (arguments.call_for(result), output))[0]
 
 
 def _reported(arguments: _Arguments) -> tuple[Result, list[Tensor]]:

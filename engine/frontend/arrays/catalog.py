@@ -1,6 +1,7 @@
 """What eagre must know of NumPy's functions. A function that is in no list is pure, and runs on a device."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
@@ -87,6 +88,7 @@ class Function:
         self.creates, self.on_host = short in _CREATORS, short in _ON_HOST
         self.is_predictable, self.takes_any_size = short not in _DATA_DEPENDENT, short in _ANY_SIZE
         self.sizes = _names(_OTHER_SIZES[short]) if short in _OTHER_SIZES else _SIZES
+        self.is_linalg, self.draws = name.startswith("linalg."), name.startswith("random.")
         self._in_place = _IN_PLACE.get(name) or _IN_PLACE.get(short)
 
     @cached_property
@@ -94,14 +96,28 @@ class Function:
         """Those that can be given by position. The last may stand for all that follow."""
         if self.name in ("ndarray.conj", "ndarray.conjugate"):  # their signatures leave it out
             return "self", "out"
+        if self.name == "fromstring":  # it has no signature
+            return "string", "dtype", "count"
         found = inspect.signature(self.real).parameters.values()
         return tuple(p.name for p in found if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD))
 
+    @cached_property
+    def are_sizes(self) -> tuple[bool, ...]:
+        """For each of those parameters, whether it is among the `sizes`."""
+        return tuple(name in self.sizes for name in self.parameters)
+
+    @cached_property
+    def unwritten(self) -> int:
+        """How many positional arguments a call can have, without keywords, and be sure to change none."""
+        return self._out if self._in_place is None else 0
+
+    @cached_property
+    def _out(self) -> int:
+        return self.parameters.index("out") if "out" in self.parameters else sys.maxsize
+
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arguments that a call changes."""
-        out = kwargs.get("out")
-        if len(args) > 1 and "out" in self.parameters[: len(args)]:
-            out = args[self.parameters.index("out")]
+        out = args[self._out] if len(args) > self._out else kwargs.get("out")
         written = (
             [] if out is None or out is ... else [x for x in out if x is not None] if type(out) is tuple else [out]
         )

@@ -121,7 +121,7 @@ def _nonzero(function: Function, /, a: Any) -> Any:
 
 @_instead_of("where")
 def _where(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return _nonzero(catalog.function("nonzero"), *args) if len(args) == 1 else _generic(function, *args, **kwargs)
+    return _nonzero(catalog.function("nonzero"), *args) if len(args) == 1 else calls.call(function, args, kwargs)
 
 
 def _waiting(outer: scope.Scope, was_needed: bool) -> scope.Scope:
@@ -154,39 +154,34 @@ def errstate(**kwargs: Any) -> Block[None]:
     return Block(start)
 
 
-def _run(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if kwargs:
-        kwargs.pop("like", None)
-        kwargs.pop("overwrite_input", None)  # it only allows a function to leave its argument undefined
-        if (device := kwargs.pop("device", None)) not in (None, "cpu"):
-            return _on_device(device, function, args, kwargs)
-    if args and isinstance(args[0], Tensor):
-        args = (handles.array_of(args[0]), *args[1:])
-    if function.name in _WRITTEN_OUT:
-        return _WRITTEN_OUT[function.name](function, *args, **kwargs)
-    if function.short_name in catalog.VIEWS:
-        return views.call(function, args, kwargs)
-    if function.name in catalog.METADATA:
-        return function.real(*views.stand_ins(args), **{name: views.stand_ins(x) for name, x in kwargs.items()})
-    return calls.call(function, args, kwargs)
-
-
-def _on_device(device: Any, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with scope.device(device):
-        result = _run(function, args, kwargs)
-    return result.to_device(device) if views.is_array(result) and result.device != device else result
+def _on_stand_ins(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function.real(*views.stand_ins(args), **{name: views.stand_ins(x) for name, x in kwargs.items()})
 
 
 class _Function:
     """Our version of a NumPy function. In a class it becomes a method only if NumPy's does."""
 
     def __init__(self, name: str) -> None:
-        self._function = catalog.function(name)
-        update_wrapper(self, self._function.real, updated=())
+        self._function = function = catalog.function(name)
+        self._written_out = _WRITTEN_OUT.get(name)
+        is_view = function.short_name in catalog.VIEWS
+        self._run = views.call if is_view else _on_stand_ins if name in catalog.METADATA else calls.call
+        update_wrapper(self, function.real, updated=())
         self.__module__, _, self.__qualname__ = f"eagre.numpy.{name}".rpartition(".")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _run(self._function, args, kwargs)
+        if kwargs:
+            kwargs.pop("like", None)
+            kwargs.pop("overwrite_input", None)  # it only allows a function to leave its argument undefined
+            if (device := kwargs.pop("device", None)) not in (None, "cpu"):
+                with scope.device(device):
+                    result = self(*args, **kwargs)
+                return result.to_device(device) if views.is_array(result) and result.device != device else result
+        if args and isinstance(args[0], Tensor):
+            args = (handles.array_of(args[0]), *args[1:])
+        if self._written_out is not None:
+            return self._written_out(self._function, *args, **kwargs)
+        return self._run(self._function, args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         binds = instance is not None and not inspect.isbuiltin(self._function.real)

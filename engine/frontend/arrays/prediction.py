@@ -8,6 +8,7 @@ error, and never a wrong number.
 import logging
 import math
 import warnings
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from eagre.devices.kernels.arrays import generator
 from eagre.devices.protocol import numpy_calls
-from eagre.devices.protocol.numpy_calls import Node, Result, Template, leaves
+from eagre.devices.protocol.numpy_calls import Node, Output, Result, Template, leaves
 from eagre.engine.frontend.arrays.catalog import Function
 
 SMALL = 32  # sizes up to this are kept
@@ -26,7 +27,7 @@ _logger = logging.getLogger("eagre")
 
 class _Formula(NamedTuple):
     result: Result  # for the small sizes
-    slopes: list[list[int]]  # for each of those, how much each of the result's sizes grows with it
+    slopes: list[list[tuple[int, int, int]]]  # for each output: an axis, which of those sizes it grows with, how much
 
 
 _formulas: dict[Any, _Formula | None] = {}
@@ -44,69 +45,74 @@ def predict(function: Function, template: Template, numbers: Sequence[Any]) -> R
 def _predict(function: Function, template: Template, numbers: Sequence[Any]) -> Result | None:
     if function.name == "arange":
         return _arange(template)
-    sizes = {size for node in leaves(template.nodes) for size in _sizes_in(node)}
-    large = sorted((size for size in sizes if size is None or size > SMALL), key=lambda size: size or math.inf)
-    first = max([4, *(size for size in sizes if size is not None and size <= SMALL)]) + 2
+    large, first = _large_sizes(template.nodes)
     small = range(first, first + 2 * len(large), 2)
-    key = function, _resized(template, dict(zip(large, small, strict=True))), small
-    if key not in _formulas:
+    nodes = _resized(template.nodes, dict(zip(large, small, strict=True))) if large else template.nodes
+    key = function, nodes, template.keywords, small
+    try:
+        formula = _formulas[key]
+    except KeyError:
         if len(_formulas) >= _MAX_FORMULAS:
             _formulas.clear()
-        _formulas[key] = _fitted(*key, numbers)
-    if (formula := _formulas[key]) is None:
-        return None
-    return _evaluated(formula, [None if real is None else real - size for real, size in zip(large, small, strict=True)])
+        formula = _formulas[key] = _fitted(function, Template(nodes, template.keywords), small, numbers)
+    return formula and _evaluated(formula, small, large)
+
+
+def _large_sizes(nodes: Sequence[Node]) -> tuple[list[int | None], int]:
+    """In rising order, with an unknown one last; and a size for the first that is above all the small ones."""
+    sizes: set[Any] = {4}
+    for node in leaves(nodes):
+        if node[0] == "array":
+            sizes.update(node[2])
+        elif node[0] == "size":
+            sizes.add(abs(node[1]))
+    unknown = [None] if None in sizes else []
+    known = sorted(sizes.difference(unknown))
+    count = bisect_right(known, SMALL)
+    return known[count:] + unknown, known[count - 1] + 2
 
 
 def _fitted(function: Function, template: Template, small: Sequence[int], numbers: Sequence[Any]) -> _Formula | None:
-    def probed(growth: Sequence[int]) -> Result:
-        grown = _resized(template, {size: size + more for size, more in zip(small, growth, strict=True)})
-        return probe(function, grown, numbers, _MAX_ITEMS)
+    def probed(sizes: dict[int | None, int]) -> Result:
+        return probe(function, Template(_resized(template.nodes, sizes), template.keywords), numbers, _MAX_ITEMS)
 
-    formula = _Formula(probed([0] * len(small)), [])
-    for size in small:
-        grown = _dimensions(probed([int(other == size) for other in small]))
-        formula.slopes.append(
-            [after - before for after, before in zip(grown, _dimensions(formula.result), strict=True)]
-        )
-    far = range(9, 9 + 3 * len(small), 3)  # far enough to show a division by eight, or a product of two sizes
-    holds = not small or _evaluated(formula, far)[:2] == probed(far)[:2]
-    has_view = any(node[0] == "view" for node in leaves([formula.result.tree]))  # its strides are the probe's
+    result = probed({})
+    formula = _Formula(result, [[] for _ in result.outputs])
+    for number, size in enumerate(small):
+        for slopes, before, after in zip(formula.slopes, result.outputs, probed({size: size + 1}).outputs, strict=True):
+            pairs: Any = enumerate(zip(before.shape, after.shape, strict=True))
+            slopes += [(axis, number, new - old) for axis, (old, new) in pairs if new != old]
+    # Far enough to show a division by eight, or a product of two sizes.
+    far = [size + 9 + 3 * number for number, size in enumerate(small)]
+    holds = not small or _evaluated(formula, small, far)[:2] == probed(dict(zip(small, far, strict=True)))[:2]
+    has_view = any(node[0] == "view" for node in leaves([result.tree]))  # its strides are the probe's
     return formula if holds and not has_view else None
 
 
-def _dimensions(result: Result) -> list[Any]:
-    return [size for output in result.outputs for size in output.shape]
+def _evaluated(formula: _Formula, small: Sequence[int], real: Sequence[int | None]) -> Result:
+    (tree, probed, warned), outputs = formula.result, []
+    for number, (dtype, shape, order, is_scalar) in enumerate(probed):
+        sizes: list[Any] = list(shape)
+        for axis, at, slope in formula.slopes[number]:
+            size = real[at]
+            sizes[axis] = None if size is None or sizes[axis] is None else sizes[axis] + slope * (size - small[at])
+        outputs.append(Output(dtype, tuple(sizes), order, is_scalar))
+    return Result(tree, tuple(outputs), warned)
 
 
-def _evaluated(formula: _Formula, growth: Sequence[int | None]) -> Result:
-    sizes = _dimensions(formula.result)
-    for slopes, more in zip(formula.slopes, growth, strict=True):
-        for at, slope in enumerate(slopes):
-            if slope:
-                sizes[at] = None if more is None or sizes[at] is None else sizes[at] + slope * more
-    supply = iter(sizes)
-    outputs = [output._replace(shape=tuple(next(supply) for _ in output.shape)) for output in formula.result.outputs]
-    return formula.result._replace(outputs=tuple(outputs))
-
-
-def _sizes_in(node: Node) -> Sequence[int | None]:
-    return node[2] if node[0] == "array" else [abs(node[1])] if node[0] == "size" else ()
-
-
-def _resized(template: Template, sizes: dict[int | None, int]) -> Template:
-    def resized(node: Node) -> Node:
-        match node:
-            case ("sequence", kind, items):
-                return "sequence", kind, tuple(map(resized, items))
-            case ("size", size):
-                return "size", sizes.get(abs(size), abs(size)) * (-1 if size < 0 else 1)
-            case ("array", dtype, shape, strides, slot):
-                new = tuple(sizes.get(size, size) for size in shape)
-                return "array", dtype, new, strides and _strides_like(new, shape, strides, dtype.itemsize), slot
-        return node
-
-    return template._replace(nodes=tuple(map(resized, template.nodes)))
+def _resized(nodes: Sequence[Node], sizes: dict[int | None, int]) -> tuple[Node, ...]:
+    resized = []
+    for node in nodes:
+        if (tag := node[0]) == "array":
+            _, dtype, shape, strides, slot = node
+            new: Any = tuple(map(sizes.get, shape, shape))
+            node = tag, dtype, new, strides and _strides_like(new, shape, strides, dtype.itemsize), slot
+        elif tag == "size":
+            node = tag, sizes.get(size := abs(node[1]), size) * (-1 if node[1] < 0 else 1)
+        elif tag == "sequence":
+            node = tag, node[1], _resized(node[2], sizes)
+        resized.append(node)
+    return tuple(resized)
 
 
 def _strides_like(
@@ -114,7 +120,8 @@ def _strides_like(
 ) -> tuple[int, ...]:
     """Strides for a new shape with the same order, zeros and gaps, which decide a result's order and what is copied."""
     result, old_span, new_span = [0] * len(shape), itemsize, itemsize
-    for axis in sorted(range(len(shape)), key=lambda axis: (abs(strides[axis]), -axis)):
+    axes = range(len(shape) - 1, -1, -1)  # of equal strides, the last comes first
+    for axis in sorted(axes, key=list(map(abs, strides)).__getitem__) if len(axes) > 1 else axes:
         if shape[axis] == 1:
             result[axis] = new_span
         elif strides[axis]:
@@ -166,4 +173,4 @@ def _arange(template: Template) -> Result | None:
         return None
     dtype = np.arange(start * 0, stop * 0, step, *args[3:], **kwargs).dtype
     count = max(math.ceil((stop - start) / step), 0)
-    return Result(("new", 0), (numpy_calls.Output(dtype, (count,), None, False),)) if dtype.kind in "if" else None
+    return Result(("new", 0), (Output(dtype, (count,), None, False),)) if dtype.kind in "if" else None

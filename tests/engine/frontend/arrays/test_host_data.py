@@ -15,6 +15,7 @@ import eagre.numpy as np
         "r = np.zeros(3, [('x', float), ('n', int)]); r['x'] = v; r['x'][1:] += 1; r[v > 1], r['x'] * v",
         "s = np.array(['b', 'a', 'c']); s[np.argsort(-v)], np.where(s == 'a', v, 0), np.char.upper(s), v.astype(str)",
         "d = np.arange('2024-01', '2024-04', dtype='M8[M]'); d + v.astype(int), np.diff(d), d[v.argmax()]",
+        "np.fromstring('1 2 3', int, sep=' ') * v",
         "o = np.empty(3, object); o[0] = [1]; o.tolist(), (v.astype(object) * 2).tolist()",
         "m = np.ma.masked_less(v, 2); float(m.mean()), (m + v).tolist(), (v * m).tolist(), np.ma.filled(m, 0)",
         "np.vectorize(lambda x: x if x > 1 else 0.0)(v), np.poly1d(v)(2.0), np.polynomial.Polynomial(v)(v).tolist()",
