@@ -1,6 +1,7 @@
 """Tensors from the caller's data, and from object references."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from eagre.devices.protocol import host_data, variants
@@ -8,7 +9,10 @@ from eagre.devices.protocol.casts import check_fits
 from eagre.devices.protocol.dtypes import WEAK_TYPES, DType, as_dtype, dtype_name, promote
 from eagre.devices.protocol.instructions import INLINE_BYTES, RECEIVE
 from eagre.devices.protocol.specs import Spec
+from eagre.engine.base.deadlines import wait_for
 from eagre.engine.base.op import Op
+from eagre.engine.base.sites import issuing_frame, replayed_site
+from eagre.engine.client.queues import Group
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.eager import Stored
 from eagre.engine.core.tensor import Tensor, TensorLike
@@ -16,6 +20,9 @@ from eagre.engine.core.tensor_base import DeviceArray, unwrapped
 from eagre.engine.ops import arguments, joining, numerics
 from eagre.engine.ops.arguments import Device
 from eagre.engine.runtime.context import context
+from eagre.engine.runtime.runtime import Runtime
+from eagre.engine.runtime.scope import current_scope, current_trace
+from eagre.engine.runtime.uploads import Kept, can_keep, sample_of
 
 # How many of WEAK_TYPES each kind of dtype holds; "V" is bfloat16.
 _WEAK_TYPES_BY_KIND = {"b": 1, "i": 2, "u": 2, "f": 3, "V": 3, "c": 4}
@@ -90,12 +97,36 @@ def _converted(x: Tensor, dtype: DType | None, device: Device, copy: bool | None
 
 
 def _upload(array: Any, device: Device) -> Tensor:
+    """From the second time that a line uploads the same data, its value is kept, and used while the bytes agree."""
+    owner, scope = context(), current_scope.get()
+    if not can_keep(array) or current_trace() is not None or not isinstance(device, Hashable):
+        return _sent(owner._runtime, array, device)[0]
+    runtime, uploads, frame = owner._runtime, owner._uploads, issuing_frame(sys._getframe(1))
+    runtime.sender.check_open()
+    line = id(frame.f_code), frame.f_lasti, replayed_site.get()
+    key = line, scope.device, device, runtime.generation, array.dtype, array.shape, sample_of(array)
+    if (value := uploads.find(key, array, runtime.copies_from)) is not None:
+        return Tensor._around(value)
+    tensor, data = _sent(runtime, array, device)
+    if (
+        uploads.is_repeated(key)
+        and type(tensor._value.kind.queue) is not Group  # a kept value must not outlive its parallel device
+        and uploads.has_room(array.nbytes, runtime.manager.store_bytes(), runtime.options.memory_limit)
+    ):
+        if type(data) is not bytes:
+            data = wait_for(runtime.cluster.reply_of(data))  # it maps the stored copy, and makes no other
+        owner._kept_uploads()[key] = Kept(tensor._value, data, array.nbytes, frame.f_code)
+    return tensor
+
+
+def _sent(runtime: Runtime, array: Any, device: Device) -> tuple[Tensor, Any]:
+    """A new upload, and its snapshot of the data: `bytes`, or an object reference."""
     spec = {"dtype": array.dtype, "shape": array.shape, "device": device}
     if array.nbytes <= INLINE_BYTES and not array.dtype.hasobject:
-        return apply(CONSTANT, array.tobytes(), **spec)
-    runtime, data = context()._runtime, variants.to_wire(array)
-    ref = runtime.sender.run(lambda: runtime.cluster.put(data))  # the snapshot, and the only copy made
-    return apply(STORED, Stored(ref, array.nbytes), origin="constant", **spec)
+        return apply(CONSTANT, data := array.tobytes(), **spec), data
+    data = variants.to_wire(array)
+    ref = runtime.sender.run(lambda: runtime.cluster.put(data))  # the only copy made
+    return apply(STORED, Stored(ref, array.nbytes), origin="constant", **spec), ref
 
 
 def from_object_ref(ref: Any, shape: Sequence[int | None] | None = None, dtype: Any = None) -> Tensor:

@@ -16,7 +16,7 @@ from eagre.devices.protocol.dtypes import WITH_VARIANTS
 from eagre.devices.protocol.errors import FailedPreconditionError, NotFoundError
 from eagre.devices.protocol.instructions import Request
 from eagre.devices.protocol.names import LOCAL_CPU, LOCAL_JOB, PARALLEL, malformed, name_text, parse_name
-from eagre.engine.base.blocks import Block, setting
+from eagre.engine.base.blocks import Block, Changes
 from eagre.engine.base.op import custom_ops
 from eagre.engine.base.options import MAX_CPU_DEVICES, DevicePolicy, check_count, make_options
 from eagre.engine.client.queues import DeviceQueue
@@ -24,6 +24,7 @@ from eagre.engine.runtime import lifetime
 from eagre.engine.runtime.requests import request_one
 from eagre.engine.runtime.runtime import Runtime
 from eagre.engine.runtime.status import Status, status
+from eagre.engine.runtime.uploads import Table, Uploads
 
 T = TypeVar("T")
 
@@ -83,6 +84,7 @@ class Context:
         self._assigning = threading.RLock()
         self._functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._random = (int.from_bytes(os.urandom(8)), itertools.count())
+        self._uploads = Uploads()
 
     if not TYPE_CHECKING:  # to a type checker, it would allow every name
 
@@ -104,6 +106,7 @@ class Context:
                     runtime = self._make_runtime()
                     lifetime.watch(self, runtime)
                     self._configure(runtime)
+                    runtime.supervisor.periodic_jobs.append(self._uploads.periodic_check)
                     self._started = runtime
         return self._started
 
@@ -124,12 +127,21 @@ class Context:
 
     def _close(self, reason: str) -> None:
         self._closed = reason
+        self._uploads.clear()
         if self._started is not None:
             lifetime.end(self._started, reason)
 
     def as_default(self) -> Block[Self]:
         """Makes this the current context of this thread or asyncio task."""
-        return setting(current_context, self)
+        return Block(self._enter)
+
+    def _enter(self, changes: Changes) -> Self:
+        changes.set(current_context, self)
+        changes.set(_held_uploads, self._uploads.table())
+        return self
+
+    def _kept_uploads(self) -> Table:
+        return self._uploads.table(lasting=self is _default)
 
     def list_physical_devices(self, type: str | None = None) -> list[DeviceRecord]:
         """The hardware: one CPU for each node, however it is split."""
@@ -155,10 +167,12 @@ class Context:
 
     def get_memory_info(self, name: str | DeviceRecord) -> dict[str, int]:
         """A device's `current`, `peak`, `cached` and `limit` bytes, after the ops and frees so far."""
+        self._uploads.clear()  # only what the program holds may count
         return request_one(self._runtime, self._queue(name), Request("memory_stats"))
 
     def reset_memory_stats(self, name: str | DeviceRecord) -> None:
         """Sets a device's peak to its current bytes."""
+        self._uploads.clear()
         request_one(self._runtime, self._queue(name), Request("reset_memory_stats"))
 
     def get_transfer_info(self, name: str | DeviceRecord) -> dict[str, dict[str, int]]:
@@ -224,6 +238,7 @@ class Context:
 
 
 current_context: ContextVar[Context | None] = ContextVar("eagre_context", default=None)
+_held_uploads: ContextVar[Table | None] = ContextVar("eagre_uploads", default=None)
 _default: Context | None = None
 _default_lock = threading.Lock()
 _task_context: Callable[[], Context | None] | None = None  # in a Ray worker, that of the last tensor passed in

@@ -73,6 +73,7 @@ def memory_by_line(name: str | DeviceRecord) -> MemoryByLine:
     counts for the earliest, so the rows add up to `get_memory_info(name)["current"]`.
     """
     queue, runtime = context()._queue(name), context()._runtime
+    context()._uploads.clear()
     usage, current = request_one(runtime, queue, Request("usage"))
     rows = list(_by_line(runtime.sender, queue.device, usage))
     if (rest := current - sum(nbytes for _, nbytes in usage)) > 0:

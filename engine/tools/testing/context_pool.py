@@ -108,6 +108,7 @@ def _reset(context: Context, options: Options) -> None:
     if changed:
         context._reconfigure()
     context._random = (int.from_bytes(os.urandom(8)), itertools.count())
+    context._uploads.clear()
     if (runtime := context._started) is not None:
         runtime.warned_of_unused_gpus = False
         runtime.warned_of_lost_digits.clear()
