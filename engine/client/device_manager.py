@@ -1,11 +1,12 @@
 """Which devices a context has, on which nodes, and starting them there."""
 
 from collections import Counter
+from typing import Any
 
 from eagre.actors import scheduler_state as events
 from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, choose_node
 from eagre.devices.protocol.instructions import QUEUE, STEP, Step
-from eagre.devices.protocol.names import LOCAL_JOB
+from eagre.devices.protocol.names import LOCAL_CPU, LOCAL_JOB
 from eagre.engine.client.queues import DeviceQueue
 from eagre.engine.client.scheduler_link import SchedulerLink
 from eagre.engine.client.sender import Sender
@@ -21,6 +22,7 @@ class DeviceManager:
         self.recording = False  # a profile is open
         self._ever_listed: dict[str, DeviceInfo] = {}
         self._moved: dict[str, DeviceInfo] = {}  # devices that were moved off lost nodes
+        self._ahead: dict[tuple[DeviceOptions, int], Any] = {}  # by what it was given: options, and which scheduler
 
     def refresh(self) -> bool:
         """Looks for nodes that have joined or left, and says whether the devices have changed."""
@@ -39,6 +41,11 @@ class DeviceManager:
         self._scheduler.tell(events.DevicesListed(tuple(info.name for info in listed), tuple(listed)))
         return True
 
+    def start_ahead(self) -> None:
+        """Starts the process of the device that takes host data. The device counts as started once it is used."""
+        options = DeviceOptions(self._ever_listed[str(LOCAL_CPU)], self._sender.client, self._memory_limit, None)
+        self._ahead[options, self._scheduler.restarts] = self._sender.cluster.start_device(options)
+
     def start(self, queue: DeviceQueue) -> None:
         self._connect(queue)
         queue.started = True
@@ -47,7 +54,9 @@ class DeviceManager:
 
     def _connect(self, queue: DeviceQueue) -> None:
         options = DeviceOptions(self._ever_listed[queue.device], self._sender.client, self._memory_limit, queue.loss)
-        handle = self._sender.cluster.start_device(options)
+        handle = self._ahead.pop((options, self._scheduler.restarts), None) if not queue.epoch else None
+        if handle is None or self._sender.cluster.device_is_dead(queue.device):
+            handle = self._sender.cluster.start_device(options)
         self._scheduler.tell(events.DeviceStarted(queue.device, queue.epoch, handle))
 
     def relocate(self, queue: DeviceQueue) -> bool:

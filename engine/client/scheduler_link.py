@@ -4,7 +4,8 @@ import logging
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from eagre.actors.scheduler_state import QUESTIONS, Event, SchedulerState
+from eagre.actors.placement import Placement, Question
+from eagre.actors.scheduler_state import QUESTIONS, Event, PlacementAsked, SchedulerState
 from eagre.devices.protocol.errors import DeadlineExceededError, UnavailableError
 from eagre.engine.base.deadlines import FOREVER, Deadline, wait_for
 from eagre.engine.client.sender import Sender
@@ -23,6 +24,7 @@ class SchedulerLink:
     def __init__(self, sender: Sender) -> None:
         self._sender = sender
         self._copy = SchedulerState()
+        self._first_reply: Reply | None = None
         self.restarts = 0
 
     def ask(self, event: Event, deadline: Deadline = FOREVER) -> Any:
@@ -36,12 +38,21 @@ class SchedulerLink:
             self._sender.run(lambda: self.restarts > restarts or self.rebuild())  # type: ignore[func-returns-value]  # noqa: B023
         raise UnavailableError(f"the scheduler died {_ATTEMPTS} times in a row ({cause})")
 
+    def place(self, question: Question) -> Placement:
+        """While the scheduler's process is starting, the copy gives the answer that it would."""
+        event = PlacementAsked(question)
+        if self._first_reply is None or self._first_reply.done():
+            return self.ask(event)
+        return self._copy.handle(event)[0].value  # type: ignore[union-attr]
+
     # For the sender thread.
 
     def tell(self, event: Event) -> "Reply":
         if not isinstance(event, QUESTIONS):
             self._copy.handle(event)
-        return self._sender.cluster.tell(event)
+        reply = self._sender.cluster.tell(event)
+        self._first_reply = self._first_reply or reply
+        return reply
 
     def rebuild(self) -> None:
         """Returns once the devices have told the new scheduler their unread failures."""

@@ -107,6 +107,7 @@ class Context:
                     lifetime.watch(self, runtime)
                     self._configure(runtime)
                     runtime.supervisor.periodic_jobs.append(self._uploads.periodic_check)
+                    runtime.sender.post(runtime.manager.start_ahead)
                     self._started = runtime
         return self._started
 
@@ -118,7 +119,7 @@ class Context:
         return self._closed is None and (self._started is None or self._started.sender.closed is None)
 
     def ensure_initialized(self) -> None:
-        """Starts or joins Ray and starts the scheduler now. Devices still start on first use."""
+        """Starts or joins Ray and starts the processes of the scheduler and of `CPU:0` without waiting for them."""
         self._runtime.sender.check_open()
 
     def close(self) -> None:

@@ -132,7 +132,7 @@ class Runtime:
     def place(self, question: Question) -> Placement:
         placements = self._placements
         if question not in placements:
-            placement = self.ask(events.PlacementAsked(question))
+            placement = self.scheduler.place(question)
             if placement.device is None:  # not remembered: a node that joins later may change it
                 return self.place(question) if self.refresh_devices() else placement
             placements[question] = placement

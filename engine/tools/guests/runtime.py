@@ -71,6 +71,9 @@ class GuestDeviceManager(DeviceManager):
         self._ever_listed |= self.devices
         return self.devices != before
 
+    def start_ahead(self) -> None:
+        """Only the owner starts devices."""
+
     def _connect(self, queue: DeviceQueue) -> None:
         """Waits for the owner to create the actor, but not for its process."""
         deadline, dead = time.monotonic() + _START_SECONDS, self._epochs.get(queue.device, -1)

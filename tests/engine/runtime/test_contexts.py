@@ -211,3 +211,13 @@ def test_a_chain_of_large_ops_needs_no_more_than_two_buffers(ctx):
         x = x + 1
     assert ctx.get_memory_info("CPU:0")["peak"] - before <= 2 * x.nbytes
     assert_same(x, np.full(MEGABYTE, 50, np.float32))
+
+
+def test_the_first_device_has_its_process_before_the_first_op(new_context):
+    context = new_context()
+    context.ensure_initialized()
+    assert [row.state for row in context.status()] == ["not started"]
+    ahead = dict(context._runtime.cluster._devices)
+    assert list(ahead) == [CPU0]
+    assert (eg.ones(2) + 1).tolist() == [2, 2]
+    assert context._runtime.cluster._devices[CPU0] is ahead[CPU0]
