@@ -1,5 +1,6 @@
 """The device actor: a device's service, reached through Ray."""
 
+import gc
 import inspect
 import logging
 import os
@@ -85,6 +86,7 @@ class Device(HostingService):
             hardware, UnlockingNetwork(network, self._lock), options.owner, _open_progress(options), options.loss
         )
         self._sweeper = threading.Thread(target=self._free_dead_guests, args=(network,), daemon=True)
+        gc.freeze()  # or each full collection would stop the device for 100 ms, to visit all that Ray has imported
 
     def run(self, payload: bytes, sources: Any = None) -> Any:
         return super().run(payload, unpack_refs(sources))
@@ -109,10 +111,11 @@ def _open_progress(options: DeviceOptions) -> Progress:
 
 
 def _open_hardware(options: DeviceOptions, cards: list[Any]) -> Hardware:
+    settings = options.memory_limit, options.compiles, options.cache_folder
     if options.info.name.type == "CPU":
-        return Hardware(options.memory_limit)
+        return Hardware(*settings)
     if options.info.simulated:
-        return SimulatedGpu(options.memory_limit)
+        return SimulatedGpu(*settings)
     try:
         os.environ["CUDA_VISIBLE_DEVICES"] = ray.get(cards[0], timeout=_RESERVE_SECONDS)
     except ray.exceptions.GetTimeoutError:
@@ -121,7 +124,7 @@ def _open_hardware(options: DeviceOptions, cards: list[Any]) -> Hardware:
         from eagre.devices.backends.cuda import CudaGpu
     except ImportError as error:
         raise RuntimeError(f"this node's GPU cannot be used ({error}): {NEEDS_CUPY}") from None
-    return CudaGpu(options.memory_limit)
+    return CudaGpu(*settings)
 
 
 def cause_of(error: Exception) -> str:

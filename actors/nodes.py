@@ -38,6 +38,8 @@ class DeviceOptions(NamedTuple):
     owner: str  # the client that starts it
     memory_limit: int | None
     loss: Failure | None  # why the values of its earlier processes are lost, if they are
+    compiles: bool = True
+    cache_folder: str | None = None  # for compiled loops, if not the user's usual one
 
 
 NO_START = "it could not start"  # the prefix of a cause of death that a restart would not cure

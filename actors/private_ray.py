@@ -27,6 +27,8 @@ QUIET_ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working directory
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it aborts the process after a handled SIGTERM
     "RAY_worker_niceness": "0",  # devices do the program's work, so they get the same priority as it has
+    # Idle BLAS threads spin for 2**20 cycles, not 2**28, as they take cores from the caller and from a device's loops.
+    "OPENBLAS_THREAD_TIMEOUT": os.environ.get("OPENBLAS_THREAD_TIMEOUT", "20"),
     # Without a dashboard nobody reads these, and they add to the cost of every call.
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",

@@ -31,6 +31,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONG_FILES)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compiler_cache(tmp_path_factory):
+    """The tests' loops stay out of the user's cache."""
+    os.environ["EAGRE_CACHE_DIR"] = str(tmp_path_factory.mktemp("loops"))
+
+
 @pytest.fixture
 def ctx(eagre_context_factory):
     """The default context, with two CPU devices."""

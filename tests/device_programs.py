@@ -1,6 +1,9 @@
 """Writes programs with NumPy's syntax and runs them on an executor in this process, without Ray."""
 
-from functools import partial
+import math
+import os
+from collections import Counter
+from functools import cache, partial
 
 import numpy as np
 
@@ -68,9 +71,38 @@ def entries_of(program):
     return [entry for (step, id, operands), dying in pairs for entry in [(0, step.encode(), id, *operands), *dying]]
 
 
+@cache
+def compiled_code(structure):
+    compiler = Hardware(None, True, os.environ.get("EAGRE_CACHE_DIR")).compiler
+    code = compiler.code(structure)
+    code.spend(math.inf)
+    compiler.wait()
+    assert code.function is not None, code.obstacle
+    return code
+
+
+def group_everything(set_attribute):
+    """Makes a device gather, and share among threads, even what is too small to gain. It may run in the device."""
+    from eagre.devices.backends.compiler import cpu, reducing
+    from eagre.devices.execution import pipeline, prepared, regions
+
+    set_attribute(cpu, "SHARE_SECONDS", 1e-7)
+    set_attribute(pipeline, "_ROUND_USES", 0)
+    set_attribute(pipeline, "_SHORT", 0)
+    set_attribute(pipeline, "_PLAN_SECONDS", -1)
+    set_attribute(prepared, "ALONE_SECONDS", 0)
+    set_attribute(prepared, "LARGE", 0)
+    set_attribute(prepared, "MIN_REDUCED", 0)
+    set_attribute(reducing, "REDUCED_BYTES", 4096)
+    set_attribute(regions, "GROUP_SECONDS", -1)
+
+
 class Device:
-    def __init__(self, threads=2, limit=None, hardware=Hardware):
-        self.executor = Executor("client", hardware(limit))
+    def __init__(self, threads=2, limit=None, hardware=Hardware, compiles=False):
+        """If it `compiles`, it does so before a loop's first run."""
+        self.executor = Executor("client", hardware(limit, compiles))
+        if compiles:
+            self.executor.hardware.compiler.code = compiled_code
         self.executor.hardware.workers.resize(threads)
         self.store, self.memory = self.executor.store, self.executor.store.memory
 
@@ -97,9 +129,14 @@ class Device:
         roles, outputs = (Role.VALUE,) * len(program.inputs), tuple(specs[id] for id in program.outputs)
         return Step(CALL, {}, roles, program.inputs, outputs, "CPU:0", "", Site("", 0, "", ""), custom=key).encode()
 
+    def backends(self):
+        """From now on, a function that gives how many ops each back end has run."""
+        self.executor.recorder = recorder = self.executor.recorder or Recorder(self.executor.hardware)
+        return lambda: dict(Counter(name for _, name in recorder.recording.backends.elements()))
+
     def fallbacks(self):
         """From now on, a function that gives how often each fast path has given up, by its name and the reason."""
-        self.executor.recorder = recorder = Recorder(self.executor.hardware)
+        self.executor.recorder = recorder = self.executor.recorder or Recorder(self.executor.hardware)
         return lambda: {(path, reason): count for (path, reason, _), count in recorder.recording.fallbacks.items()}
 
 

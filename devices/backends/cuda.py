@@ -3,13 +3,17 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
 
-from eagre.devices.backends.compiler.gpu import GpuKernel
+from eagre.devices.backends.compiler.cuda_source import OPTIONS, cuda_source, has_cupys_bits
+from eagre.devices.backends.compiler.elements import Element
+from eagre.devices.backends.compiler.gpu import FusedKernel, GpuKernel
+from eagre.devices.backends.compiler.loops import Loop, Structure
 from eagre.devices.backends.cuda_graphs import CudaGraph, is_capturable
 from eagre.devices.backends.hardware import Hardware
 from eagre.devices.backends.interface import Backend
@@ -17,6 +21,13 @@ from eagre.devices.kernels import KernelSet, gpu
 from eagre.devices.memory.allocator import Memory
 from eagre.devices.protocol.programs import Program
 from eagre.devices.protocol.specs import Spec
+
+
+@lru_cache(maxsize=512)
+def _compiled(source: str) -> Any:
+    kernel = cupy.RawKernel(source, "loop", options=OPTIONS)
+    kernel.compile()
+    return kernel
 
 
 class CudaMemory(Memory):
@@ -46,8 +57,8 @@ class CudaMemory(Memory):
 class CudaGpu(Hardware):
     has_own_memory = True
 
-    def __init__(self, memory_limit: int | None) -> None:
-        super().__init__(memory_limit)
+    def __init__(self, memory_limit: int | None, *options: Any) -> None:
+        super().__init__(memory_limit, *options)
         self.kernels = KernelSet(cupy, gpu.kernels())
         self.memory = CudaMemory(memory_limit)
 
@@ -58,7 +69,24 @@ class CudaGpu(Hardware):
         return CudaGraph(cupy, program, calls, self.compile) if is_capturable(program) else None
 
     def compile(self, body: Program) -> Backend:
-        return GpuKernel(body)
+        loop = Loop.of(body)
+        return FusedKernel(cupy, body, loop, _compiled(cuda_source(loop.structure, loop.reduction)))
+
+    def takes(self, element: Element) -> bool:
+        return has_cupys_bits(element)
+
+    def kernel(self, loop: Loop, function: Any) -> Backend:
+        return GpuKernel(cupy, loop, function)
+
+    def series(self, backends: Sequence[Any]) -> None:
+        return None
+
+    def blocks(self, loop: Loop) -> None:
+        return None
+
+    def _load_compiler(self, cache_folder: str | None) -> Callable[[Structure], Any]:
+        """CuPy has a disk cache of its own."""
+        return lambda structure: _compiled(cuda_source(structure))
 
     def to_device(self, array: Any) -> Any:
         return cupy.asarray(array)  # CuPy stages it in pinned memory, and does not wait for the copy

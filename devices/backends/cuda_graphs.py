@@ -32,6 +32,8 @@ def is_capturable(program: Program) -> bool:
 class CudaGraph:
     """The graph fixes every address, so it has inputs, outputs and a memory pool of its own."""
 
+    name = "CUDA graph"
+
     def __init__(
         self, cupy: Any, program: Program, calls: Sequence[Callable[..., Any]], compile: Callable[[Program], Backend]
     ) -> None:
@@ -40,7 +42,8 @@ class CudaGraph:
         self._obstacle = ""  # why it will never be captured
         self._has_run = False
 
-    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], immediates: Sequence[Any]) -> Callable[[], None]:
+    def bind(self, arrays: Sequence[Any], offsets: Sequence[int], numbers: Sequence[Any]) -> Callable[[], None]:
+        inputs, outputs = arrays[: len(self._program.inputs)], arrays[len(self._program.inputs) :]
         if not self._has_run:
             self._has_run = True
             raise Unsupported("capturing pays only from the second call on")
@@ -76,7 +79,7 @@ class CudaGraph:
             operands = [values[x] if role is Role.VALUE else x for role, x in zip(step.roles, given, strict=True)]
             if step.op == FUSED:
                 results = [self._cupy.empty(spec.shape, spec.dtype) for spec in step.outputs]
-                self._compile(step.attrs["body"]).bind(operands, results, ())()
+                self._compile(step.attrs["body"]).bind([*operands, *results], (), ())()
             else:
                 results = [call(*operands)]
             values.update(enumerate(results, output))

@@ -1,29 +1,26 @@
 """What differs between a CPU, a GPU and a simulated GPU, apart from their kernels."""
 
-import importlib
-import logging
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from eagre.devices.backends.blocks import Blocks
+from eagre.devices.backends.compiler.background import Code, Compiler
+from eagre.devices.backends.compiler.cpu import CpuKernel, Series
+from eagre.devices.backends.compiler.elements import Element
+from eagre.devices.backends.compiler.loops import Loop, Structure
 from eagre.devices.backends.interface import Backend, Unsupported
 from eagre.devices.backends.workers import Workers
 from eagre.devices.kernels import KernelSet, gpu, numpy_kernels
 from eagre.devices.memory.allocator import Memory, keep_freed_pages
 from eagre.devices.protocol.programs import Program
 
-
-@cache
-def _has_numba() -> bool:
-    try:
-        importlib.import_module("numba")
-    except ImportError as error:  # also if it is installed, but for another NumPy
-        logging.getLogger("eagre").info("eagre: nothing is compiled: %s", error)
-        return False
-    return True
+MIN_BLOCKED = 1 << 18  # items of a loop that runs in blocks; fewer stay in the cache anyway
+_BLOCKED_SECONDS = 2e-4  # less work ends before another thread wakes
 
 
 class Hardware:
@@ -31,7 +28,8 @@ class Hardware:
 
     has_own_memory = False
 
-    def __init__(self, memory_limit: int | None) -> None:
+    def __init__(self, memory_limit: int | None, compiles: bool = True, cache_folder: str | None = None) -> None:
+        self.compiler = Compiler(partial(self._load_compiler, cache_folder)) if compiles else None
         self.kernels = self.host_kernels = numpy_kernels()
         self.memory = Memory(memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
         self.workers = Workers()
@@ -45,12 +43,36 @@ class Hardware:
         return None
 
     def compile(self, body: Program) -> Backend:
-        """The body of a fused instruction as one compiled loop."""
-        if not _has_numba():
-            raise Unsupported("Numba cannot be imported")
-        from eagre.devices.backends.compiler.cpu import CpuKernel
+        """The body of a fused instruction as one compiled loop, which may round differently."""
+        raise Unsupported("only a real GPU compiles it whole")
 
-        return CpuKernel(body, self.workers)
+    def takes(self, element: Element) -> bool:
+        """Whether a loop here gives the bits that the op has alone."""
+        return True
+
+    def code(self, loop: Loop) -> Code | None:
+        """A reduction alone needs none."""
+        return self.compiler.code(loop.structure) if self.compiler and loop.structure.operations else None
+
+    def kernel(self, loop: Loop, function: Any) -> Backend:
+        return CpuKernel(loop, function, self.workers)
+
+    def series(self, backends: Sequence[Any]) -> Backend | None:
+        """One back end for several, which takes their arrays, their offsets and their numbers end to end."""
+        return Series(backends, self.workers) if all(map(Series.takes, backends)) else None
+
+    def blocks(self, loop: Loop) -> Backend | None:
+        """For as long as a loop is not compiled, if that beats running its ops singly."""
+        is_large = loop.size >= MIN_BLOCKED and loop.seconds >= _BLOCKED_SECONDS and not loop.shifts
+        return Blocks(loop, self.workers) if is_large or loop.reduction else None
+
+    def _load_compiler(self, cache_folder: str | None) -> Callable[[Structure], Any]:
+        from platformdirs import user_cache_path
+
+        from eagre.devices.backends.compiler import llvm
+        from eagre.devices.backends.compiler.disk_cache import DiskCache
+
+        return llvm.builder(DiskCache(Path(cache_folder or user_cache_path("eagre"))))
 
     def to_device(self, array: Any) -> Any:
         return array
@@ -67,8 +89,8 @@ class SimulatedGpu(Hardware):
 
     has_own_memory = True
 
-    def __init__(self, memory_limit: int | None) -> None:
-        super().__init__(memory_limit)
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
         self.kernels = KernelSet(np, gpu.kernels())
 
     def to_device(self, array: Any) -> Any:

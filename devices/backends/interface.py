@@ -13,5 +13,10 @@ class Unsupported(Exception):
 
 
 class Backend(Protocol):
-    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], immediates: Sequence[Any]) -> Callable[[], None]:
-        """The work that fills `outputs`. Nothing is written before it is called, so the ops can still run singly."""
+    name: str  # as a profile shows it
+
+    def bind(self, arrays: Sequence[Any], offsets: Sequence[int], numbers: Sequence[Any]) -> Callable[[], None]:
+        """The work that fills the outputs, which follow the inputs in `arrays`.
+
+        Nothing is written before it is called, so the ops can still run singly.
+        """

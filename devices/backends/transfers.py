@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from eagre.devices.memory.allocator import map_pages
 from eagre.devices.protocol import variants
 
 if TYPE_CHECKING:  # a client imports this module too, and must start quickly
@@ -48,6 +49,8 @@ class Transfers:
             else:
                 self._hardware.memory.require(array.nbytes)
                 array = self._hardware.to_device(array)
+        else:
+            map_pages(array)
         self.count(direction, data.nbytes)
         return array
 

@@ -8,6 +8,8 @@ from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
 
+_Inbox = SimpleQueue[Callable[[], None]]
+
 
 class _Job:
     """Whoever takes its lock first decides whether it runs: the worker, or the caller who has done its share too."""
@@ -33,7 +35,7 @@ class _Job:
 class Workers:
     def __init__(self) -> None:
         self.count = 1
-        self._inboxes: list[SimpleQueue[_Job]] = []  # of the threads started so far
+        self._inboxes: list[_Inbox] = []  # of the threads started so far
 
     def resize(self, count: int) -> None:
         self.count = count
@@ -49,7 +51,7 @@ class Workers:
         try:
             for rank in range(1, count):  # NumPy keeps its settings in the context, of which each call gets a copy
                 jobs.append(job := _Job(partial(copy_context().run, work, _claimed(parts, rank))))
-                self._inbox(rank).put(job)
+                self._inbox(rank).put(job.run)
             copy_context().run(work, _claimed(parts, 0))
         finally:
             for job in jobs:
@@ -58,17 +60,23 @@ class Workers:
             if job.error is not None:
                 raise job.error
 
-    def _inbox(self, rank: int) -> SimpleQueue[_Job]:
+    def offer(self, work: Callable[[int, int], None], threads: int) -> None:
+        """Calls `work(rank, threads)` on so many threads, and waits only for this one, which can do it all alone."""
+        for rank in range(1, threads):
+            self._inbox(rank).put(partial(work, rank, threads))
+        work(0, threads)
+
+    def _inbox(self, rank: int) -> _Inbox:
         while len(self._inboxes) < rank:
-            inbox: SimpleQueue[_Job] = SimpleQueue()
+            inbox: _Inbox = SimpleQueue()
             threading.Thread(target=_serve, args=(inbox,), name="eagre-worker", daemon=True).start()
             self._inboxes.append(inbox)
         return self._inboxes[rank - 1]
 
 
-def _serve(inbox: SimpleQueue[_Job]) -> None:
+def _serve(inbox: _Inbox) -> None:
     while True:
-        inbox.get().run()
+        inbox.get()()
 
 
 def _claimed(parts: Sequence[deque[int]], rank: int) -> Iterator[int]:

@@ -1,7 +1,6 @@
 """Runs one client's batches and programs: as the pipeline plans them, and on the interpreter where that cannot be."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,9 +11,11 @@ from eagre.devices.backends.interface import Unsupported
 from eagre.devices.backends.transfers import HOST_TO_DEVICE
 from eagre.devices.execution import undo
 from eagre.devices.execution.calls import Call, CallStopped, FailedInside
+from eagre.devices.execution.groups import Bound, Group, Row
 from eagre.devices.execution.interpreter import Interpreter, Receive, is_text
-from eagre.devices.execution.pipeline import Group, Pipeline, Planned, Steps, Task
+from eagre.devices.execution.pipeline import Pipeline, Steps
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
+from eagre.devices.execution.regions import Planned, Run, Task
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Entry, Record
 from eagre.devices.protocol.programs import Program
@@ -30,9 +31,17 @@ class Executor(Interpreter):
         self.hardware.prepare_thread()
         self._receive = receive
         try:
-            self._run(self.pipeline.plan_batch(entries), self.steps)
+            self._run(self._plan(entries), self.steps)
         finally:
             del self._receive  # it holds the batch's imports
+
+    def _plan(self, entries: Sequence[Entry]) -> Sequence[Planned]:
+        try:
+            return self.pipeline.plan_batch(entries)
+        except Exception as error:
+            first = next(entry for entry in entries if type(entry) is tuple)
+            self._count_fallback("plan", type(error).__name__, self.steps[first[STEP]])
+            return entries
 
     def _run(self, plan: Sequence[Planned], steps: Steps) -> None:
         """Frees and small ufuncs are most of the work, so their usual case is written out here."""
@@ -66,48 +75,47 @@ class Executor(Interpreter):
                 for log in logs:
                     log.end(failed=type(values[id]) is Failure)
             else:
-                running[0] = entry.ids[0]
                 self._run_group(entry, steps)
             if self.failures and self._call_is_cancelled is not None:  # a program ends at its first failure
                 break
 
-    def _run_group(self, group: Group, steps: Steps) -> None:
-        store, single = self.store, None
+    def _run_group(self, run: Run, steps: Steps) -> None:
+        (group, row), store, single = run, self.store, ()
+        self.progress.running[0] = first = row[group.first]
+        ids = group.inputs(row)
+        inputs = tuple(map(store.values.get, ids))
         try:
-            work, results = self._bind(group)
+            if self._is_cancelled(first):
+                raise Unsupported("it was cancelled")
+            if self.hardware.has_own_memory and any(map(store.is_on_host, ids)):
+                raise Unsupported("an input is in host memory")
+            bound = group.bind(store, row, ids, inputs, self.recorder is not None)
         except Exception as error:
-            is_foreseen = isinstance(error, Unsupported)
-            self._count_fallback(group.fusion.name, str(error) if is_foreseen else type(error).__name__, group.ops[0])
-            single = [group.ids[position] for position in getattr(error, "members", ())] or group.ids
-        if single is not None:
-            self._run(group.fallback(single), steps)
+            has_failed = any(x is None or type(x) is Failure for x in inputs)
+            bound = (
+                "an input failed" if has_failed else str(error) if type(error) is Unsupported else type(error).__name__
+            )
+            single = getattr(error, "members", ())
+            if len(group.parts) == 1:  # else each of its loops gets a try of its own
+                self._count_fallback(group.path, bound, group.parts[0][0])
+        if isinstance(bound, str):
+            if self.recorder is not None:
+                self.recorder.note_obstacle(group.parts, single, bound)
+            self._run(group.fallback(row, single), steps)
             return
-        with self.recorder.span(group.ops) if self.recorder else nullcontext():
-            try:
-                work()
-                for id, result, sources in results:
-                    store.put(id, result, sources)
-            except Exception as error:  # inputs may be overwritten by now, so there is no second try
-                self._fail(group.ops[0], group.ids[0], [], error, group.outputs)
+        try:
+            self._finish(group, ids, group.outputs(row), bound)
+        except Exception as error:  # inputs may be overwritten by now, so there is no second try
+            self._fail(group.parts[0][0], first, [], error, group.outputs(row))
 
-    def _bind(self, group: Group) -> tuple[Any, list[tuple[int, Any, list[int]]]]:
-        """A group's work; and for each output its id, its array, and the input whose buffer that is, if any."""
-        store, fusion = self.store, group.fusion
-        inputs = [store.values.get(id, self._loss) for id in group.inputs]
-        if Failure in map(type, inputs):
-            raise Unsupported("an input failed")
-        if self._is_cancelled(group.ids[0]):
-            raise Unsupported("it was cancelled")
-        if self.hardware.has_own_memory and any(map(store.is_on_host, group.inputs)):
-            raise Unsupported("an input is in host memory")
-        donated = [at for at in group.donors if store.can_overwrite(group.inputs[at], fusion.body.inputs[at])]
-        backend, donors, nbytes = fusion.variant(tuple(donated))
-        store.memory.require(nbytes)
-        results = [
-            (id, store.memory.allocate(spec), []) if at is None else (id, inputs[at], [group.inputs[at]])
-            for id, spec, at in zip(group.outputs, fusion.specs, donors, strict=True)
-        ]
-        return backend.bind(inputs, [array for _, array, _ in results], group.immediates), results
+    def _finish(self, group: Group, inputs: Row, outputs: Row, bound: Bound) -> None:
+        store, arrays = self.store, bound.arrays
+        for work in bound.works if self.recorder is None else self.recorder.timed_works(group.parts, bound):
+            work()
+        for id, at in zip(outputs, bound.outputs, strict=True):
+            store.put(id, arrays[at], inputs[at : at + 1])
+        if bound.spare:
+            store.memory.give_back([arrays[at] for at in bound.spare])
 
     @cached_property
     def _frame(self) -> "Executor":

@@ -1,179 +1,156 @@
-"""The pipeline: plans a batch or a program, so that its large ops make fewer passes over less memory.
+"""The pipeline: plans a batch or a program, so that its ops make fewer passes over less memory.
 
 It gathers ops into groups, frees each value at its last use, and finds the buffers that results may be written over.
 A plan only proposes: the executor checks each proposal against the real values, and can always run the ops singly.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from itertools import chain, compress, count, pairwise
+from operator import attrgetter, itemgetter
+from typing import Any, TypeAlias
 
-from eagre.devices.backends.blocks import EXACT, Blocks
-from eagre.devices.backends.interface import Backend, Unsupported
-from eagre.devices.execution import buffers, grouping
-from eagre.devices.execution.grouping import Node
+from eagre.devices.execution import buffers
+from eagre.devices.execution.grouping import MAX_OPS
+from eagre.devices.execution.groups import WholeGroup
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
+from eagre.devices.execution.regions import Fusions, Planned, Region, Run, Task
 from eagre.devices.kernels.registry import KERNELS
-from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Entry, Record, Role
-from eagre.devices.protocol.programs import FUSED, Instruction, Program
+from eagre.devices.protocol.instructions import OUTPUT, STEP, Entry, Record
+from eagre.devices.protocol.programs import FUSED, Program
 
-MIN_BYTES = 4 << 20  # of a group's results; less arithmetic stays in the cache, and ends before another thread wakes
-_CAPACITY = 1024
+_CAPACITY = 4096  # regions
+_MIN_OPS = 48  # of a region that could go on
+_PLAN_SECONDS = 2e-4  # of ops that are worth a plan even if they never come again
+_ROUND_USES = 4  # of a region of several statements, each of which has a plan already
+_SHORT = 4  # a batch of fewer small ops gains nothing from a plan
 
 Steps: TypeAlias = Any  # gives the prepared step of `record[STEP]`
 
-
-class Task(NamedTuple):
-    """One op, with the values whose buffers it may use."""
-
-    op: Prepared
-    record: Record
-    donors: list[int]
-    variables: list[set[int]]  # the old values of each variable that gets its result, which only its failure needs
-
-
-class Variant(NamedTuple):
-    backend: Backend
-    donors: list[int | None]  # for each output, the position of the input that it is written over
-    nbytes: int  # of the other outputs
-
-
-class Fusion:
-    """What all groups of one structure share: a body, and a variant for each set of inputs that are donated."""
-
-    def __init__(self, name: str, body: Program, make: Callable[[dict[int, int]], Backend]) -> None:
-        self.name, self.body, self._make = name, body, make
-        made = {id: spec for each in body.instructions for id, spec in enumerate(each.step.outputs, each.output)}
-        self.specs = [made[id] for id in body.outputs]
-        self._variants: dict[tuple[int, ...], Variant | str] = {}
-
-    def variant(self, donated: tuple[int, ...]) -> Variant:
-        if donated not in self._variants:
-            holders = buffers.assign_buffers(self.body, donated).holders
-            donors = [holders[id] if holders[id] in donated else None for id in self.body.outputs]
-            nbytes = sum(spec.nbytes for spec, donor in zip(self.specs, donors, strict=True) if donor is None)
-            try:
-                self._variants[donated] = Variant(self._make(holders), donors, nbytes)
-            except Exception as error:  # remembered, since compiling again would be slow and fail again
-                self._variants[donated] = str(error) if type(error) is Unsupported else repr(error)[:200]
-        if isinstance(variant := self._variants[donated], str):
-            raise Unsupported(variant)
-        return variant
-
-
-class Group(NamedTuple):
-    """Ops that a back end runs in one go."""
-
-    fusion: Fusion
-    ops: Sequence[Prepared]
-    ids: Sequence[int]  # of the ops
-    inputs: Sequence[int]
-    outputs: Sequence[int]
-    fallback: Callable[[Collection[int]], Sequence[Any]]  # its plan, if the ops with these ids are to run singly
-    immediates: Sequence[Any] = ()
-    donors: Sequence[int] = ()  # positions in `inputs`
-
-
-Planned: TypeAlias = Entry | Task | Group
+_step_of = itemgetter(STEP)
+_ends_statement, _stands_alone = attrgetter("ends_statement"), attrgetter("stands_alone")
 
 
 class Pipeline:
     def __init__(self, steps: PreparedSteps) -> None:
         self._steps, self._hardware = steps, steps.hardware
-        self._fusions: dict[Hashable, Fusion] = {}
+        self._fusions = Fusions(self._hardware)
+        self._regions: dict[tuple[Prepared, ...], Region] = {}
+        self._uses: Counter[tuple[Prepared, ...]] = Counter()
 
     def plan_batch(self, entries: Sequence[Entry]) -> Sequence[Planned]:
-        steps = self._steps
-        ops = [steps[code] for code in {entry[STEP] for entry in entries if type(entry) is tuple}]
-        if not any(op.is_large or op.step.op == FUSED for op in ops):
-            return entries
         records = [entry for entry in entries if type(entry) is tuple]
-        return self._plan(records, {entry for entry in entries if type(entry) is int}, steps)
+        ops = tuple(map(self._steps.__getitem__, map(_step_of, records)))
+        if len(ops) < _SHORT and not any(op.is_large or op.step.op == FUSED for op in ops):
+            return entries
+        return self._plan(records, ops, {entry for entry in entries if type(entry) is int}, repeats=False)
 
     def plan_program(self, program: Program) -> tuple[Sequence[Planned], Steps]:
         """Its inputs are freed like any other value, as each call holds references of its own to them."""
         distinct = {id(step): step for step, _, _ in program.instructions}  # an unrolled loop repeats its steps
         steps = {key: self._steps.prepare(step) for key, step in distinct.items()}
         records = [(0, id(step), output, *operands) for step, output, operands in program.instructions]
-        inputs = range(len(program.inputs))
-        plan = self._plan(records, program.temporaries.union(inputs).difference(program.outputs), steps)
-        ops = [steps[record[STEP]] for record in records]
+        ops, inputs = tuple(steps[record[STEP]] for record in records), range(len(program.inputs))
+        plan = self._plan(records, ops, program.temporaries.union(inputs).difference(program.outputs), repeats=True)
         body = program._replace(outputs=tuple(id for id in dict.fromkeys(program.outputs) if id not in inputs))
         if (graph := self._hardware.capture(body, [op.call for op in ops])) is None:
             return plan, steps
-        fusion, ids = Fusion("CUDA graph", body, lambda holders: graph), [record[OUTPUT] for record in records]
-        return [Group(fusion, ops, ids, inputs, body.outputs, lambda single: plan)], steps
+        specs = {id: spec for each in body.instructions for id, spec in enumerate(each.step.outputs, each.output)}
+        details = [ops], len(inputs), inputs, body.outputs, lambda row, single: plan
+        group = WholeGroup(graph.name, lambda: graph, [specs[id] for id in body.outputs], *details)
+        return [Run(group, tuple(range(len(inputs) + len(specs))))], steps
 
     def _plan(
-        self, records: Sequence[Record], freed: set[int], steps: Steps, single: Collection[int] = ()
+        self, records: Sequence[Record], ops: tuple[Prepared, ...], freed: set[int], *, repeats: bool
     ) -> list[Planned]:
-        nodes = []
-        for record in records:
-            op, id = steps[record[STEP]], record[OUTPUT]
-            outputs = (id,) if len(op.step.outputs) == 1 else tuple(range(id, id + len(op.step.outputs)))
-            shape = None if id in single else op.block_shape
-            nodes.append(Node((op, record), op.sources(record), outputs, shape, op.overtakes))
-        groups = grouping.group(nodes, freed)
-        plan: list[Planned] = list(freed.difference(*[dying for _, dying in groups]))
-        for position, (members, dying) in enumerate(groups):
-            node = members[0]
-            op, record = node.item
-            if node.shape is not None:
-                plan += self._in_blocks(members, dying, steps)
-            elif op.step.op == FUSED and record[OUTPUT] not in single:
-                fallback = partial(self._plan, [record], dying, steps)
-                plan.append(Group(self._compiled(op), [op], [record[OUTPUT]], node.sources, node.outputs, fallback))
-            elif op.runs_programs:
-                variables = _assigned(node, groups, position + 1)
-                plan.append(Task(op, record, list(dying.intersection(node.sources)), variables))
-            elif op.takes_buffer:
-                variables = _assigned(node, groups, position + 1) if op.step.op == "setitem" else []
-                plan.append(Task(op, record, buffers.donors(op.step, node.sources, dying.union(*variables)), variables))
-            else:
-                plan.append(record)
-            plan += dying
-        return plan
+        """It works backwards, since a freed value dies in the last region that uses it."""
+        parts: list[Sequence[Planned]] = []
+        assignments: list[tuple[int, set[int]]] = []  # that follow at once: the new value, and the dying old ones
+        spans = list(_rounds(ops))
+        while spans:
+            start, stop = spans.pop()
+            region = self._regions.get(key := ops[start:stop])
+            if region is None and (stop - start > 1 or key[0].gains_alone):
+                ends = list(compress(count(start + 1), map(_ends_statement, key[:-1])))
+                uses = 0 if repeats else _ROUND_USES if ends else 0 if _is_long(key) else 1
+                region = self._region(key, uses, keeps=not repeats)  # a program keeps its own plan
+                if region is None and ends:
+                    spans += pairwise([start, *ends, stop])
+                    continue
+            if region is not None:
+                parts.append(region.plan(tuple(chain.from_iterable(records[start:stop])), freed))
+                assignments = []
+                continue
+            for at in range(stop - 1, start - 1, -1):
+                op, record = ops[at], records[at]
+                sources, output = op.sources(record), record[OUTPUT]
+                dying = freed.intersection((*sources, *range(output, output + op.outputs)))
+                freed -= dying
+                parts.append((self._single(op, record, dying, assignments) if op.needs_task else record, *dying))
+                if op.kernel is KERNELS["assign"]:
+                    old = set(sources[:2])
+                    assignments.append((sources[2], old if old <= dying else set()))
+                elif assignments:
+                    assignments = []
+        return [*freed, *chain.from_iterable(reversed(parts))]
 
-    def _in_blocks(self, members: list[Node], dying: set[int], steps: Steps) -> list[Planned]:
-        ops, records = zip(*[node.item for node in members], strict=True)
-        ids, fallback = [record[OUTPUT] for record in records], partial(self._plan, records, dying, steps)
-        is_cheap = sum([op.nbytes for op in ops]) < MIN_BYTES and all(op.step.op in EXACT for op in ops)
-        if is_cheap or len(ops) == self._hardware.workers.count == 1:
-            return fallback(ids)
-        inputs, outputs = grouping.boundary(members, dying)
-        numbers = {id: number for number, id in enumerate(inputs + ids)}
-        key = ops, *[numbers[id] for node in members for id in node.sources], *[numbers[id] for id in outputs]
-        if (fusion := self._fusions.get(key)) is None:
-            instructions = [Instruction(op.step, r[OUTPUT], r[OPERANDS:]) for op, r in zip(ops, records, strict=True)]
-            body = grouping.body_of(instructions, inputs, outputs)
-            calls = [op.call if op.kernel.writes_out else op.write for op in ops]
-            fusion = self._add(key, "blocks", body, partial(Blocks, body, calls, workers=self._hardware.workers))
-        immediates = [
-            operand
-            for op, record in zip(ops, records, strict=True)
-            for role, operand in zip(op.step.roles, record[OPERANDS:], strict=True)
-            if role is not Role.VALUE
-        ]
-        donors = [position for position, id in enumerate(inputs) if id in dying]
-        return [Group(fusion, ops, ids, inputs, outputs, fallback, immediates, donors)]
+    def _region(self, ops: tuple[Prepared, ...], uses: int, *, keeps: bool) -> Region | None:
+        """A plan costs more than it saves at first, so a region gets one only after so many `uses` without."""
+        if len(self._regions) + len(self._uses) >= _CAPACITY:
+            self._regions.clear()
+            self._uses.clear()
+        if self._uses[ops] < uses:
+            self._uses[ops] += 1
+            return None
+        region = Region(ops, self._fusions)
+        return self._regions.setdefault(ops, region) if keeps else region
 
-    def _compiled(self, op: Prepared) -> Fusion:
-        body = op.step.attrs["body"]
-        return self._fusions.get(op) or self._add(op, "compiled loop", body, lambda _: self._hardware.compile(body))
+    def _single(
+        self, op: Prepared, record: Record, dying: set[int], assignments: list[tuple[int, set[int]]]
+    ) -> Planned:
+        sources, outputs = op.sources(record), range(record[OUTPUT], record[OUTPUT] + op.outputs)
+        if op.step.op == FUSED:
+            if FUSED not in op.plans:
+                op.plans[FUSED] = self._fused(op, len(record))
+            return Run(op.plans[FUSED], (*record, *outputs))
+        variables = []
+        for new, old in reversed(assignments) if op.runs_programs or op.step.op == "setitem" else ():
+            if new not in outputs:
+                break
+            variables += [old] if old else []
+        if op.runs_programs:
+            return Task(op, record, list(dying.intersection(sources)), variables)
+        return Task(op, record, buffers.donors(op.step, sources, dying.union(*variables)), variables)
 
-    def _add(self, key: Hashable, name: str, body: Program, make: Callable[[dict[int, int]], Backend]) -> Fusion:
-        if len(self._fusions) >= _CAPACITY:
-            self._fusions.clear()
-        return self._fusions.setdefault(key, Fusion(name, body, make))
+    def _fused(self, op: Prepared, length: int) -> WholeGroup:
+        """Its row is its record, and then the ids of its outputs."""
+        details = [[op]], OUTPUT, op.positions, range(length, length + op.outputs), lambda row, single: [row[:length]]
+        return WholeGroup(
+            FUSED, cache(partial(self._hardware.compile, op.step.attrs["body"])), op.step.outputs, *details
+        )
 
 
-def _assigned(node: Node, groups: Sequence[tuple[list[Node], set[int]]], start: int) -> list[set[int]]:
-    """The dying old values of the variables to which an op's results are assigned straight after it."""
-    variables, results = [], range(node.outputs[0], node.outputs[-1] + 1)
-    for position in range(start, len(groups)):
-        (later, *_), dying = groups[position]
-        if later.item[0].kernel is not KERNELS["assign"] or later.sources[2] not in results:
-            break
-        if dying.issuperset(old := later.sources[:2]):
-            variables.append(set(old))
-    return variables
+def _is_long(ops: Sequence[Prepared]) -> bool:
+    return sum([op.seconds for op in ops if op.is_fusible]) > _PLAN_SECONDS
+
+
+def _rounds(ops: Sequence[Prepared]) -> Iterator[tuple[int, int]]:
+    """Where each region starts and stops. It stops where its first step comes again, so that the next is the same."""
+    start = 0
+    for end in chain(compress(count(), map(_stands_alone, ops)), [len(ops)]):
+        while start < end:
+            last = min(start + MAX_OPS, end)
+            stop, first = last, ops[start]
+            with suppress(ValueError):
+                if not (first.is_fusible and first.seconds > _PLAN_SECONDS):
+                    stop = ops.index(first, start + _MIN_OPS, last)
+                elif last < end:  # each cut costs long ops a pass over memory
+                    stop -= ops[last : start + _MIN_OPS : -1].index(first)
+            if stop < end and not ops[stop - 1].ends_statement:  # a statement should not be cut in two
+                ends = list(compress(count(start + 1), map(_ends_statement, ops[start:last])))
+                stop = min(ends, key=lambda at: abs(at - stop), default=stop)
+            yield start, (start := stop)
+        if end < len(ops):
+            yield end, (start := end + 1)

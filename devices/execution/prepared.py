@@ -1,7 +1,7 @@
 """A step, decoded and bound to its kernel once, so that running it again costs little."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import itemgetter
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.backends import splitting
-from eagre.devices.backends.blocks import EXACT
+from eagre.devices.backends.compiler.elements import Element, element_of
 from eagre.devices.backends.hardware import Hardware
+from eagre.devices.backends.interface import Unsupported
 from eagre.devices.execution.buffers import is_view
 from eagre.devices.execution.custom import CustomKernels
 from eagre.devices.kernels import arrays, collectives
-from eagre.devices.kernels.elementwise import UFUNCS
 from eagre.devices.kernels.lost_digits import LostDigits
 from eagre.devices.kernels.registry import Kernel
 from eagre.devices.memory.allocator import LARGE
@@ -23,11 +23,14 @@ from eagre.devices.protocol import components
 from eagre.devices.protocol.control_flow import CONTROL_FLOW
 from eagre.devices.protocol.instructions import OPERANDS, RECEIVE, Record, Role, Step
 from eagre.devices.protocol.programs import CALL
-from eagre.devices.protocol.specs import Shape, spec_of
+from eagre.devices.protocol.specs import spec_of
 
+Picker = Callable[[Any], tuple[Any, ...]]
 Inline = Callable[[dict[int, Any], Record], Any]
 
-MIN_ITEMS = 1 << 18  # of an op that runs in blocks; a smaller array stays in the cache anyway
+ALONE_SECONDS = 2e-4  # an op that takes longer gains from a loop's threads
+MIN_REDUCED = 1 << 17  # fewer items stay in the cache until they are reduced
+_COPYING = ("copy_view", "write")
 _COMMON_KERNELS = collectives.KERNELS | {name: Kernel(run) for name, run in CONTROL_FLOW.items()}
 
 
@@ -41,11 +44,12 @@ class Prepared:
         if self.kernel.per_component:
             component = custom.components.get(step.device)
             self.kernel = replace(self.kernel, run=partial(self.kernel.run, component=component))
-        self.plans: dict[int, Any] = {}  # what the pipeline has made of its programs, by their `id`
+        self._hardware, self.outputs = hardware, len(step.outputs)
+        self.plans: dict[Any, Any] = {}  # what the pipeline has made of its programs, by their `id`
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
         self.is_large = self.nbytes >= LARGE
         self.positions = [OPERANDS + i for i, role in enumerate(step.roles) if role is Role.VALUE]
-        self.sources = _picker(self.positions)  # from a record, the ids of its inputs
+        self.sources = picker(self.positions)  # from a record, the ids of its inputs
         self.call = lost_digits.watched(step, self._bind())
         if self.xp is np and not (step.custom or step.refusal):
             self.call = splitting.shared(step, self.call, hardware.workers)
@@ -53,6 +57,18 @@ class Prepared:
         self.takes_buffer = (
             self.kernel.writes_out and self.is_large and not (step.on_host or step.outputs[0].dtype.hasobject)
         )
+        self.needs_task = self.takes_buffer or self.runs_programs
+        is_plain = self.outputs == 1 and not (step.custom or step.op in (RECEIVE, "setitem") or self.runs_programs)
+        self.stands_alone = not is_plain or self.kernel.handles_failures  # else it can be part of a region
+        # The step of a small op is read no further until its region comes again.
+        is_small = not self.is_large and all(spec.nbytes < LARGE for spec in step.inputs)
+        element = None if is_small or self.stands_alone else self.element
+        self.is_fusible = element is not None  # and not small
+        self.gains_alone = element is not None and self.seconds > (
+            ALONE_SECONDS / 10 if element.function == "where" else ALONE_SECONDS
+        )
+        is_last = element.is_last if element else step.op == "write" or not (is_small or self.overtakes)
+        self.ends_statement = is_last
 
     @cached_property
     def code(self) -> bytes:
@@ -67,13 +83,13 @@ class Prepared:
         return self.kernel.bind(self.xp, tuple(spec.dtype for spec in step.inputs), **step.attrs)
 
     def _bind_inline(self) -> Inline | None:
-        """A small ufunc of known spec needs no more than a call: its result is a new array of a known size."""
+        """A small ufunc or copy of known spec needs no more than a call: its result is a new array of a known size."""
         step, call = self.step, self.call
-        if self.kernel.bind is None or step.refusal or step.on_host or self.is_large:
+        if not (self.kernel.bind or step.op in _COPYING) or step.refusal or step.on_host or self.is_large:
             return None
         if not all(spec.complete for spec in step.inputs + step.outputs):
             return None
-        if step.outputs[0].shape == ():
+        if step.outputs[0].shape == () and self.kernel.bind:
             call = partial(_as_array, self.xp.asarray, call)
         match step.roles:
             case (Role.VALUE,):
@@ -86,6 +102,10 @@ class Prepared:
                 return lambda values, record: call(record[3], values[record[4]])
             case (Role.VALUE, Role.VALUE, Role.IMMEDIATE, Role.IMMEDIATE):  # two views and their offsets
                 return lambda values, record: call(values[record[3]], values[record[4]], record[5], record[6])
+            case (Role.VALUE, Role.IMMEDIATE, Role.IMMEDIATE, Role.IMMEDIATE):
+                return lambda values, record: call(values[record[3]], *record[4:])
+            case (Role.IMMEDIATE, Role.VALUE, Role.IMMEDIATE, Role.IMMEDIATE):
+                return lambda values, record: call(record[3], values[record[4]], record[5], record[6])
         return None
 
     @cached_property
@@ -97,30 +117,31 @@ class Prepared:
         return is_view(step) or all(spec.complete and spec.nbytes < LARGE for spec in step.inputs + step.outputs)
 
     @cached_property
-    def block_shape(self) -> Shape | None:
-        """Its shape, if it can run block by block: it is elementwise and large, and no item can make it fail."""
-        step = self.step
-        if self.xp is not np or step.custom or step.refusal or step.on_host or self.nbytes < MIN_ITEMS:
+    def element(self) -> Element | None:
+        """What it does to each item, if it can be part of a loop here."""
+        try:
+            element = element_of(self.step)
+        except Unsupported:
             return None
-        result, inputs = step.outputs[0], [step.inputs[position - OPERANDS] for position in self.positions]
-        fits = (
-            (step.op in UFUNCS or step.op in ("astype", "where"))
-            and "layouts" not in step.attrs
-            and all(spec.complete and spec.dtype.kind in "biuf" for spec in (result, *inputs))
-            and math.prod(result.shape) >= MIN_ITEMS
-            and (step.op != "pow" or result.dtype.kind == "f")
-            and (step.op in EXACT or all(x.shape == result.shape or math.prod(x.shape) == 1 for x in inputs))
-        )
-        return result.shape if fits else None
+        is_short = element.reduction is not None and math.prod(element.shape) < MIN_REDUCED
+        return element if self._hardware.takes(element) and not is_short else None
 
-    def write(self, *operands: Any, out: Any) -> None:
-        """`call` with `out=`, for a kernel that lacks it."""
-        out[...] = self.call(*operands)
+    @cached_property
+    def seconds(self) -> float:
+        """Roughly what an op with an `element` takes when it runs singly."""
+        element = self.element
+        assert element is not None
+        views = sum(x.strides is not None for x in element.operands)
+        call = 1.5 + 1.5 * views + (0 if self.kernel.bind else 8)
+        item = 3 if not element.is_exact else 2 if element.function == "where" else element.dtype.itemsize / 10
+        return call * 1e-6 + math.prod(element.shape) * item * 1e-9
 
 
-def _picker(positions: list[int]) -> Callable[[Record], tuple[int, ...]]:
-    first = positions[0] if positions else 0
-    return itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(first, first + len(positions)))
+def picker(positions: Sequence[int]) -> Picker:
+    """A function that gives the items of a tuple at these positions, as a tuple."""
+    if len(positions) == 1:
+        return itemgetter(slice(positions[0], positions[0] + 1 or None))
+    return itemgetter(*positions) if positions else itemgetter(slice(0))
 
 
 def _with_attributes(call: Callable[..., Any], names: tuple[str, ...], *operands: Any, **attrs: Any) -> Any:

@@ -49,6 +49,10 @@ class Series:
 class Recording:
     """Times are nanoseconds on this process's clock; adding `offset` gives the time of day."""
 
+    # For older pickles, which have neither.
+    backends: Counter[tuple[bytes, str]] = Counter()  # noqa: RUF012
+    obstacles: dict[bytes, str] = {}  # noqa: RUF012
+
     def __init__(self, memory: int) -> None:
         self.end = now = perf_counter_ns()
         self.offset = time.time_ns() - now
@@ -58,6 +62,8 @@ class Recording:
         self.transferred = {direction: Series(now, 0) for direction in DIRECTIONS}
         self.transfers = dict.fromkeys(DIRECTIONS, 0)
         self.fallbacks: Counter[tuple[str, str, Site | None]] = Counter()  # by fast path, reason and line
+        self.backends = Counter()  # the runs of each step in a group, by the back end
+        self.obstacles = {}  # what last kept a step's group from running as planned
 
 
 class Recorder:
@@ -96,6 +102,19 @@ class Recorder:
                     recording.spans.extend((totals[0], start + position * share, share))
             self._inside = outer + end - start
             recording.memory.add(end, memory.current)
+
+    def timed_works(self, parts: Sequence[Sequence[Any]], bound: Any) -> Iterator[Any]:
+        """Like `timed`, for the works of a group, each of which runs some ops."""
+        for ops, work, backend in zip(parts, bound.works, bound.backends, strict=True):
+            self.recording.backends.update((op.code, backend.name) for op in ops)
+            with self.span(ops):
+                yield work
+
+    def note_obstacle(self, parts: Sequence[Sequence[Any]], members: Sequence[int], reason: str) -> None:
+        """A group was not run as planned. Of several loops, each is tried again, and may then give its own reason."""
+        ops = [op for ops in parts for op in ops]
+        for op in [ops[at] for at in members] if members and len(parts) == 1 else ops:
+            self.recording.obstacles[op.code] = reason
 
     def finish(self) -> Recording:
         self.recording.end = perf_counter_ns()

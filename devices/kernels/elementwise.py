@@ -61,7 +61,12 @@ def operand_dtypes(name: str, types: tuple[DTypeOrWeak, ...], precision: int) ->
     return getattr(np, name).resolve_dtypes((*(bool_ if t is bool else t for t in types), None))[:-1]
 
 
-def _bind(name: str, xp: Module, types: tuple[DTypeOrWeak, ...], *, precision: int) -> Callable[..., Any]:
+def _bind(
+    name: str, xp: Module, types: tuple[DTypeOrWeak, ...], *, precision: int, exponent: int = 0
+) -> Callable[..., Any]:
+    """`jit_compile` gives a power's `exponent`, 2 or 3, to have it multiplied out."""
+    if exponent:
+        return lambda x, _, out=None: xp.multiply(x * x if exponent == 3 else x, x, out=out)
     dtype, forced = ufunc_result(name, types, precision)
     ufunc = getattr(xp, name)
     if dtype.kind == "T":  # for rank 0 the ufunc returns a `str`, which has lost its dtype
@@ -69,8 +74,8 @@ def _bind(name: str, xp: Module, types: tuple[DTypeOrWeak, ...], *, precision: i
     return partial(ufunc, dtype=dtype, casting="unsafe") if forced else ufunc
 
 
-def _run(name: str, xp: Module, *operands: Any, precision: int, out: Array = None) -> Array:
-    return _bind(name, xp, tuple(map(type_of, operands)), precision=precision)(*operands, out=out)
+def _run(name: str, xp: Module, *operands: Any, out: Array = None, **attrs: Any) -> Array:
+    return _bind(name, xp, tuple(map(type_of, operands)), **attrs)(*operands, out=out)
 
 
 for _name, _accepts in UFUNCS.items():

@@ -4,8 +4,9 @@ A view is a layout, which is part of the step, and an offset, which is an operan
 C order.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,20 @@ import numpy as np
 from eagre.devices.kernels import gpu
 from eagre.devices.kernels.indexing import key_of
 from eagre.devices.kernels.registry import Array, Kernel, Module
-from eagre.devices.protocol.dtypes import DTypeOrWeak, type_of
+from eagre.devices.protocol.dtypes import DType, DTypeOrWeak, type_of
 from eagre.devices.protocol.numpy_calls import Layout
+
+_ndarray, _as_array = np.ndarray, np.asarray
+_FEW_ITEMS = 1 << 13  # copying them all is as quick as copying a few borders
 
 
 def seen(xp: Module, x: Array, layout: Layout, offset: int) -> Array:
     dtype, shape, strides = layout
     if 0 in shape:
         return xp.empty(shape, dtype)
-    x = xp.asarray(x, order="C")
-    return (
-        xp.ndarray(shape, dtype, x, offset, strides) if xp is np else xp.ndarray(shape, dtype, x.data + offset, strides)
-    )
+    if xp is np:
+        return _ndarray(shape, dtype, _as_array(x, None, "C"), offset, strides)
+    return xp.ndarray(shape, dtype, xp.asarray(x, order="C").data + offset, strides)
 
 
 def view(xp: Module, x: Array, offset: int, *, layout: Layout) -> Array:
@@ -42,6 +45,28 @@ def writable(xp: Module, x: Array, out: Array) -> Array:
     if out is not x:
         xp.copyto(out, x)
     return out
+
+
+def copy_around(x: Array, out: Array, layout: Layout, offset: int) -> None:
+    """Copies at least the items that lie outside a view."""
+    for part in _around(x.dtype, x.shape, layout, offset):
+        out[part] = x[part]
+
+
+@lru_cache(maxsize=1024)
+def _around(dtype: DType, shape: tuple[int, ...], layout: Layout, offset: int) -> list[Any]:
+    """Indices that cover what a view leaves out: its borders if it is a large box, else everything."""
+    size, lengths = math.prod(shape), {stride: length for length, stride in zip(*layout[1:], strict=True) if length > 1}
+    if dtype != layout[0] or offset % dtype.itemsize or size < _FEW_ITEMS:
+        return [...]
+    parts, box = [], ()
+    for axis, start in enumerate(map(int, np.unravel_index(offset // dtype.itemsize, shape))):
+        stop = start + (lengths.pop(dtype.itemsize * math.prod(shape[axis + 1 :]), 1) if shape[axis] > 1 else 1)
+        if stop > shape[axis]:
+            return [...]
+        parts += [(*box, slice(low, high)) for low, high in ((0, start), (stop, shape[axis])) if low < high]
+        box += (slice(start, stop),)  # type: ignore[assignment]
+    return [...] if lengths else parts
 
 
 def write(
@@ -67,7 +92,10 @@ def write(
         if xp is np and not value.ndim:  # as a scalar it is refused if it does not fit
             value = value[()]
     target = seen(xp, out, layout, offset)
-    target[checked_key(target, pattern, [index.copy() if index is out else index for index in indices])] = value
+    if indices:
+        target[checked_key(target, pattern, [index.copy() if index is out else index for index in indices])] = value
+    else:
+        target[...] = value
     return out
 
 
@@ -95,8 +123,15 @@ def on_views(kernel: Kernel) -> Kernel:
 
 
 def _on_views(xp: Module, call: Callable[..., Any], layouts: Any, *operands: Any, out: Array = None) -> Array:
+    return call(*arguments(xp, operands, layouts), out=out)
+
+
+def arguments(xp: Module, operands: Sequence[Any], layouts: Sequence[Layout | None] | None) -> Sequence[Any]:
+    """An op's operands as the program wrote them."""
+    if layouts is None:
+        return operands
     views = zip(operands, layouts, operands[len(layouts) :], strict=False)
-    return call(*[seen(xp, x, layout, offset) if layout else x for x, layout, offset in views], out=out)
+    return [seen(xp, x, layout, offset) if layout else x for x, layout, offset in views]
 
 
 KERNELS = {

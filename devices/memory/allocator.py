@@ -1,6 +1,8 @@
 """A device's memory: exact accounting, who owns each buffer, and a pool of buffers to use again."""
 
 import ctypes
+import mmap
+import sys
 from collections import Counter
 from typing import Any
 
@@ -14,6 +16,8 @@ _POOL_BUFFERS = 64
 _POOL_SIZES = 4096
 _POOL_SHARE = 8  # the pool keeps at most this fraction of the limit
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MADV_POPULATE_READ, _MAPPED_BYTES = 22, 1 << 20
+_LIBC = ctypes.CDLL(None)
 
 
 def keep_freed_pages() -> None:
@@ -21,9 +25,17 @@ def keep_freed_pages() -> None:
 
     These are the greatest values to which glibc raises the two thresholds by itself.
     """
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    if mallopt := getattr(_LIBC, "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def map_pages(array: Any) -> None:
+    """Maps the pages of an array in shared memory with one call, which takes a fraction of the time of their faults."""
+    if sys.platform == "linux" and array.nbytes >= _MAPPED_BYTES and array.flags.forc:
+        start = array.ctypes.data
+        offset = start % mmap.PAGESIZE
+        _LIBC.madvise(ctypes.c_void_p(start - offset), ctypes.c_size_t(array.nbytes + offset), _MADV_POPULATE_READ)
 
 
 class Buffer:
@@ -110,6 +122,12 @@ class Memory:
             self.current -= buffer.nbytes
             if buffer.reusable:
                 self.recycle(buffer.root)
+
+    def give_back(self, arrays: list[Any]) -> None:
+        """Takes back arrays from `allocate` that never became values."""
+        self.peak = max(self.peak, self.current + sum([array.nbytes for array in arrays]))
+        for array in arrays:
+            self.recycle(root_of(array))
 
     def recycle(self, root: Any) -> None:
         """Pools no more buffers than it gave out, so that kernels which call malloc get recently used pages too."""

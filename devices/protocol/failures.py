@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from eagre.devices.protocol import errors
 
@@ -56,9 +56,12 @@ class Failure:
     stopped: tuple[str, int] | None = None  # if this only reports that it ended a peer's op: that device and op
     usage: tuple[tuple[int, int], ...] = ()  # if memory ran out, the ids and bytes of the values that had most
 
-    # It takes no memory, and no ufunc accepts it, so the executor need not test a small ufunc's inputs.
+    # It takes no memory, and NumPy refuses it, so the executor need not test a small op's inputs.
     nbytes: ClassVar[int] = 0
     __array_ufunc__: ClassVar[None] = None
+
+    def __array__(self, *details: object, **options: object) -> NoReturn:
+        raise TypeError("a failure is no array")
 
     @property
     def precedence(self) -> tuple[bool, int]:

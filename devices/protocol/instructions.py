@@ -13,6 +13,7 @@ scalar itself. An op with several outputs takes consecutive ids.
 
 import pickle
 from enum import Enum
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from eagre.devices.protocol.errors import InvalidArgumentError
@@ -60,15 +61,31 @@ class Step(NamedTuple):
         """The attributes are pickled apart, as only they can hold an object that a device cannot load."""
         return pickle.dumps((self.op, pickle.dumps(self.attrs, 5), *self[2:]), 5)
 
+    def encode_like(self, code: bytes, attrs: dict[str, Any]) -> bytes:
+        """Quicker than `encode`, given the code of a step that differs only in shapes and these attributes."""
+        shapes = [spec.shape for spec in self.inputs + self.outputs]
+        return pickle.dumps((code, attrs and pickle.dumps(attrs, 5), shapes), 5)
+
     @staticmethod
     def decode(code: bytes) -> "Step":
-        op, attrs, *rest = pickle.loads(code)
+        first, attrs, *rest = pickle.loads(code)
+        if type(first) is str:
+            step = Step(first, {}, *rest)
+        else:
+            like = _decoded(first)
+            specs = tuple([Spec(x.dtype, shape) for x, shape in zip(like.inputs + like.outputs, *rest, strict=True)])
+            step = Step(
+                like.op, like.attrs.copy(), like.roles, specs[: len(like.inputs)], specs[len(like.inputs) :], *like[5:]
+            )
         try:
-            return Step(op, pickle.loads(attrs), *rest)
+            step.attrs.update(pickle.loads(attrs) if attrs else ())
         except Exception as error:
-            step = Step(op, {}, *rest)
             problem = Diagnosis(InvalidArgumentError, f"its device cannot load one of its arguments: {error!r}")
             return step._replace(refusal=step.refusal or problem)
+        return step
+
+
+_decoded = lru_cache(maxsize=1024)(Step.decode)
 
 
 class Request(NamedTuple):

@@ -18,8 +18,10 @@ view of, the written value of that number. What the function returns is a tree t
     ("view", number, dtype, shape, strides, offset)  a view of one, at an offset from its first item
 """
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +34,10 @@ Node: TypeAlias = tuple[Any, ...]
 Order: TypeAlias = tuple[int, ...] | None  # an array's axes, from the widest stride down; `None` for C order
 Layout: TypeAlias = tuple[DType, tuple[int, ...], tuple[int, ...]]  # a view's dtype, shape and strides
 
+DATA_OFFSET = object.__basicsize__  # where a NumPy array's object has its data's address, as NumPy's C interface fixes
+OVERLAP_WORK = 10_000  # steps of NumPy's search for a shared item, after which it assumes one
+
+_word_at = ctypes.c_ssize_t.from_address
 _HELD = frozenset(map(np.dtype, "?bhilBHILefdFD"))
 
 
@@ -126,7 +132,34 @@ def order_of(array: Any) -> Order:
 
 
 def address(array: Any) -> int:
-    return array.ctypes.data
+    """`array.ctypes.data`, in a tenth of the time."""
+    return _word_at(id(array) + DATA_OFFSET).value
+
+
+def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """The first byte that a view covers and the byte after its last, counted from its first item."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + itemsize
+
+
+def may_overlap_itself(layout: Layout) -> bool:
+    dtype, shape, strides = layout
+    span = dtype.itemsize
+    for stride, size in sorted((abs(stride), size) for size, stride in zip(shape, strides, strict=True) if size > 1):
+        if stride < span:
+            return 0 not in shape
+        span += stride * (size - 1)
+    return False
+
+
+def may_overlap(first: Layout, second: Layout, distance: int) -> bool:
+    """Whether two views share a byte, if the second starts so many bytes after the first."""
+
+    def stand_in(layout: Layout, start: int) -> Any:  # its memory is never touched
+        interface = {"typestr": layout[0].str, "shape": layout[1], "strides": layout[2], "data": (start, True)}
+        return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
+
+    return np.may_share_memory(stand_in(first, 1 << 60), stand_in(second, (1 << 60) + distance), OVERLAP_WORK)  # type: ignore[arg-type]
 
 
 def described(returned: Any, arguments: Sequence[Any]) -> Result:

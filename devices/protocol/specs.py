@@ -33,9 +33,10 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         """The size of a dense array of this spec; 0 unless it is complete."""
-        if not self.complete or isinstance(self.dtype, type):
+        dtype, shape = self
+        if dtype is None or shape is None or None in shape or isinstance(dtype, type):
             return 0
-        return self.dtype.itemsize * math.prod(self.shape)
+        return dtype.itemsize * math.prod(shape)
 
     def admits(self, other: "Spec") -> bool:
         """Whether the two could describe one value."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from eagre.devices.execution.executor import Executor
 from eagre.devices.execution.prepared import Prepared
+from eagre.devices.kernels import views
 from eagre.devices.memory.store import Store
 from eagre.devices.protocol import errors
 from eagre.devices.protocol.control_flow import truth
@@ -155,7 +156,10 @@ class Search:
     def _examined(self, step: Step, operands: list[Any], cell: _Cell) -> _Cell:
         if _is_found(cell.finding) or not (detail := _nonfinite(cell.value, self._nan_only)):
             return cell
-        if ranges := list(filter(None, map(_range, operands))):
+        values = [x.value if type(x) is _Cell else x for x in operands]
+        if not any(x is None or type(x) is Failure for x in values):
+            values = list(views.arguments(self._executor.hardware.kernels.xp, values, step.attrs.get("layouts")))
+        if ranges := list(filter(None, map(_range, values))):
             detail += f"; its inputs: {', '.join(ranges[:4])}"
         self._position += 1
         rank, inner = (False, self._record[OUTPUT], self._position), None if step is self._step else step
@@ -264,8 +268,7 @@ def _nonfinite(value: Any, nan_only: bool) -> str | None:
     return f"{found} of {value.size:,} items, the first at {first}"
 
 
-def _range(operand: Any) -> str | None:
-    value = operand.value if type(operand) is _Cell else operand
+def _range(value: Any) -> str | None:
     if isinstance(value, int | float):
         return f"{value:.4g}"
     if not hasattr(value, "dtype") or value.dtype.kind not in "fiuV" or not value.size:

@@ -23,6 +23,7 @@ class Op:
     policy_applied: bool = False  # the copy policy has already been applied to its inputs
     host_result: bool = False  # its result is a shape, which stays in host memory
     host_data: bool = False  # its value comes from the caller
+    writes: bool = False  # it gives an array its next value, which ends a statement
     effect: bool = False  # it matters even if its result is unused, so a trace never prunes or merges it
     impure: bool = False  # running it twice is not the same as running it once, so it is never replayed
     # Runs it on the client, by issuing other ops, in place of a kernel: (*operands, **attributes) -> its outputs.

@@ -21,6 +21,8 @@ def agree(a: int | None, b: int | None) -> bool:
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    if len(distinct := {*shapes} - {()}) == 1:
+        return distinct.pop()
     rank = max(map(len, shapes), default=0)
     result: list[int | None] = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):

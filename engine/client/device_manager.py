@@ -1,12 +1,15 @@
 """Which devices a context has, on which nodes, and starting them there."""
 
+import os
 from collections import Counter
 from typing import Any
 
 from eagre.actors import scheduler_state as events
 from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, choose_node
+from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import QUEUE, STEP, Step
 from eagre.devices.protocol.names import LOCAL_CPU, LOCAL_JOB
+from eagre.engine.base.options import Options
 from eagre.engine.client.queues import DeviceQueue
 from eagre.engine.client.scheduler_link import SchedulerLink
 from eagre.engine.client.sender import Sender
@@ -15,8 +18,9 @@ from eagre.engine.client.sender import Sender
 class DeviceManager:
     """Only the sender thread calls this. Any thread may read `devices`, which is replaced and never changed."""
 
-    def __init__(self, sender: Sender, scheduler: SchedulerLink, memory_limit: int | None) -> None:
-        self._sender, self._scheduler, self._memory_limit = sender, scheduler, memory_limit
+    def __init__(self, sender: Sender, scheduler: SchedulerLink, options: Options) -> None:
+        self._sender, self._scheduler, self._options = sender, scheduler, options
+        self._cache_folder = os.environ.get("EAGRE_CACHE_DIR") and os.path.abspath(os.environ["EAGRE_CACHE_DIR"])
         self.layout = Layout(0, 0, 0, 0)
         self.devices: dict[str, DeviceInfo] = {}  # on the nodes that were alive when last looked at
         self.recording = False  # a profile is open
@@ -43,7 +47,7 @@ class DeviceManager:
 
     def start_ahead(self) -> None:
         """Starts the process of the device that takes host data. The device counts as started once it is used."""
-        options = DeviceOptions(self._ever_listed[str(LOCAL_CPU)], self._sender.client, self._memory_limit, None)
+        options = self._device_options(str(LOCAL_CPU), None)
         self._ahead[options, self._scheduler.restarts] = self._sender.cluster.start_device(options)
 
     def start(self, queue: DeviceQueue) -> None:
@@ -52,8 +56,14 @@ class DeviceManager:
         if self.recording:
             self._sender.cluster.call(queue.device, "record", self._sender.client, True)
 
+    def _device_options(self, device: str, loss: Failure | None) -> DeviceOptions:
+        info, options = self._ever_listed[device], self._options
+        return DeviceOptions(
+            info, self._sender.client, options.memory_limit, loss, options.compiler, self._cache_folder
+        )
+
     def _connect(self, queue: DeviceQueue) -> None:
-        options = DeviceOptions(self._ever_listed[queue.device], self._sender.client, self._memory_limit, queue.loss)
+        options = self._device_options(queue.device, queue.loss)
         handle = self._ahead.pop((options, self._scheduler.restarts), None) if not queue.epoch else None
         if handle is None or self._sender.cluster.device_is_dead(queue.device):
             handle = self._sender.cluster.start_device(options)

@@ -5,11 +5,12 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eagre.devices.protocol import variants
 from eagre.devices.protocol.failures import Failure
-from eagre.devices.protocol.instructions import OUTPUT, Entry, Record, bundle
+from eagre.devices.protocol.instructions import OUTPUT, STEP, Entry, Record, bundle
 from eagre.devices.protocol.names import parse_name
 from eagre.devices.server.imports import Source
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 MAX_BATCHES = 512
 MAX_ENTRIES = 65_536
 MAX_BYTES = 1 << 30
+_MAX_HELD = 600  # entries
 
 
 class Call(NamedTuple):
@@ -129,6 +131,9 @@ class DeviceQueue:
         self.defined: set[str] = set()  # the kernels and variants that this epoch has been sent
         self.forgotten: list[str] = []  # kernels whose ops are gone
         self.entries: list[Any] = []  # the next batch
+        self.writes: set[bytes] = set()  # the codes of some steps that end a statement; any thread may add one
+        self._cut_step: bytes | None = None
+        self.held: int | None = None  # how many of those the last batch left behind
         self.bundled = 0  # the number of entries inside its bundles
         self.imports: dict[int, Transfer] = {}  # the transfers that go with it, by output id
         self.sent = 0
@@ -176,6 +181,25 @@ class DeviceQueue:
         self.catch_up()
         return any(type(entry) is not int for entry in self.entries)
 
+    def take_unfinished_round(self) -> list[Entry]:
+        """Removes and gives the entries from a good place on, if their second half has one.
+
+        That is the step at which the last batch was cut, else the one after a write, else one that repeats.
+        """
+        entries = self.entries
+        if self.imports or self.bundled:
+            return []
+        places = [at for at in range(len(entries) - 1, len(entries) // 2, -1)[:_MAX_HELD] if type(entries[at]) is tuple]
+        steps = [entries[at][STEP] for at in places]  # the last comes first
+        if self._cut_step not in steps:
+            after_writes = (step for step, before in pairwise(steps) if before in self.writes)
+            self._cut_step = next(after_writes, None) or (steps[0] if steps and steps.count(steps[0]) > 1 else None)
+            if self._cut_step is None:
+                return []
+        at = places[steps.index(self._cut_step)]
+        rest, entries[at:] = entries[at:], []
+        return rest
+
     def append(self, entry: Entry) -> None:
         self.catch_up()
         self.entries.append(entry)
@@ -204,7 +228,7 @@ class DeviceQueue:
         for transfer in self.imports.values():
             nbytes += transfer.nbytes
         self.entries.clear()
-        self.imports, self.bundled = {}, 0
+        self.imports, self.bundled, self.held = {}, 0, None
         return self.in_flight.add(Call(self, self.in_flight, self.sent, reply, awaited), count, nbytes, sources)
 
     def restart(self, epoch: int, *, moved: bool) -> None:

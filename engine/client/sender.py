@@ -30,6 +30,7 @@ _ACTIVE_SECONDS = 0.005  # with Python's switch interval, an op leaves within ab
 _IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
 _ACTIVE_TICKS = 4  # short waits before it idles; few, as each wake-up takes a core from a kernel
 _MAX_INLINE_ENTRIES = 256
+_FIRST_ENTRIES = 384  # of the batch after a pause or a read, so that the device need not wait for a full one
 
 T = TypeVar("T")
 Backpressure = dict[DeviceQueue, Callable[[], object]]  # the devices that must get no more for now, with a short wait
@@ -102,7 +103,7 @@ class Sender:
         """Wakes an idle sender, or hands it a full log and waits while the next op's devices have too much to do."""
         self.check_open()
         if self._idle and len(self.log) < BATCH_ENTRIES:
-            self._idle, self.log_limit = False, BATCH_ENTRIES
+            self._idle, self.log_limit = False, _FIRST_ENTRIES
             self._wakeups.put(None)
             return
         devices = [member for queue in targets for member in queue.members]
@@ -157,7 +158,7 @@ class Sender:
         Ctrl-C may strike anywhere in here. So the batch is noted first, and all state changes later in one step. If
         that step is never reached, the sender thread takes it and sends the batch again: no device runs one twice.
         """
-        self._was_read = True
+        self._was_read, self.log_limit = True, min(self.log_limit, _FIRST_ENTRIES)
         if not self.cluster.sends_at_once:
             return self._not_inline("this client is a Ray task or actor")
         if self._sending.locked():
@@ -197,6 +198,7 @@ class Sender:
             (operator.delitem, self.log, slice(taken)),
             *[(self.live.pop, id, None) for id in freed],
             (queue.entries.clear,),
+            (setattr, queue, "held", None),
             (setattr, queue, "sent", call.number),
             (queue.in_flight.calls.append, (call, 0, 0, None)),
             (setattr, self, "_inline", None),
@@ -250,11 +252,11 @@ class Sender:
         else:
             queue.kernels.pop(key, None)
 
-    def flush(self) -> None:
+    def flush(self, *, whole_rounds: bool = False) -> None:
         for queue in self.queues:
             queue.catch_up()
             if (queue.entries or queue.forgotten) and queue.active:
-                self.send(queue)
+                (self._send_rounds if whole_rounds else self.send)(queue)
 
     def _changed_kernels(self, queue: DeviceQueue) -> tuple[dict[str, bytes] | None, tuple[str, ...]]:
         """The definitions that the device lacks, and the keys of those that it can drop."""
@@ -270,7 +272,7 @@ class Sender:
 
     def _send_full_log(self) -> Backpressure:
         before = [queue.sent for queue in self.queues]
-        self.flush()
+        self.flush(whole_rounds=True)
         calls = sum(queue.sent > sent for queue, sent in zip(self.queues, before, strict=False))
         self.log_limit = BATCH_ENTRIES * min(max(calls // 2, 1), _MAX_BATCH_FACTOR)  # so that each call stays full
         return self._backpressure()
@@ -341,5 +343,16 @@ class Sender:
                 entry()
         # Frees alone wait for the timer: sent at once, they would double the calls of a loop that reads.
         for queue in self.queues:
+            if not flush and len(queue.entries) == queue.held:
+                continue
             if queue.has_ops() or (flush and queue.started and (queue.entries or queue.forgotten)):
-                self.send(queue)
+                self._send_rounds(queue)
+
+    def _send_rounds(self, queue: DeviceQueue) -> None:
+        """Holds back a loop's unfinished round, so that its batches begin alike, and the device's plans fit them."""
+        rest = queue.take_unfinished_round()
+        try:
+            self.send(queue)
+        finally:
+            queue.entries += rest
+            queue.held = len(rest) or None

@@ -12,7 +12,7 @@ from eagre.engine.base.op import Op
 from eagre.engine.base.sites import issuing_frame, user_code
 from eagre.engine.core import eager
 from eagre.engine.core.operands import keeping_digits
-from eagre.engine.core.planning import Late, NoOperand, plan_for
+from eagre.engine.core.planning import Alias, Late, NoOperand, plan_for
 from eagre.engine.core.tensor_base import DeviceArray, unwrapped
 from eagre.engine.runtime.context import context, current_context
 from eagre.engine.runtime.scope import current_scope
@@ -29,17 +29,23 @@ _ABSENT: Any = NoOperand()
 class Handles:
     """The objects that hold values for a family of callers: tensors, or the arrays of `eagre.numpy`."""
 
-    in_full: Callable[..., Any]  # takes the ops that have no plan yet, or need more than their record
+    in_full: Callable[..., Any]  # takes the ops that have no plan yet, or need more than their record, and their key
     attrs: tuple[tuple[str, Any], ...] = ()  # with which it plans them
+    locate: Any = None  # from a view to its value, what stands for it in a key, and its offset
     # These classes are set by the modules that define them, which import this one.
     operand: Any = None
     result: Any = None
     scalar_result: Any = None
 
 
-def dispatcher(handles: Handles, operator: Op | None = None) -> Callable[..., Any]:
-    """Makes `apply` or, given an op, its operator's method: one that called `apply` would be 5 percent slower."""
-    depth = 2 if operator is None else 1  # how many frames up the user's line is, at least
+def dispatcher(
+    handles: Handles, operator: Op | None = None, *, reflected: bool = False, callers: int = 1
+) -> Callable[..., Any]:
+    """Makes `apply` or, given an op, its operator's method: one that called `apply` would be 5 percent slower.
+
+    At least so many of eagre's functions always stand between `apply` and the user's line.
+    """
+    depth = 1 + callers if operator is None else 1  # how many frames up the user's line is, at least
 
     def apply(op: Any, first: Any = _ABSENT, second: Any = _ABSENT, /, *others: Any, **attrs: Any) -> Any:
         """Issues an op and returns its output tensor, or a list of them. The attribute `device` pins it.
@@ -48,24 +54,30 @@ def dispatcher(handles: Handles, operator: Op | None = None) -> Callable[..., An
         parameters of their own, because a loop over them would make `x + y` a quarter slower.
         """
         if operator is not None:
-            op, first, second = operator, op, first
+            op, first, second = (operator, first, op) if reflected else (operator, op, first)
         try:
             frame = _getframe(depth)
         except ValueError:  # no Python code called the op's function
-            frame = _getframe(depth - 1)
+            frame = _getframe(1 if operator is None else 0)
         if (scope := _get_scope()).interpreter is not None:
-            return handles.in_full(op, first, second, others, attrs, frame)
+            return handles.in_full(op, first, second, others, attrs, frame, None)
         if (code := id(frame.f_code)) not in user_code:
             code = id((frame := issuing_frame(frame)).f_code)
         # Locals hold the inputs' values, so that no other thread frees one before the record is in the log.
+        offset1 = offset2 = 0
         if isinstance(first, handle := handles.operand):
             source = _held = first._value
-            kind1, operand1 = source.kind, source.id
+            if (kind1 := source.kind) is None:
+                _held, kind1, offset1 = handles.locate(first)
+                source = _held
+            operand1 = source.id
         else:
             kind1, operand1 = type(first), first
         if isinstance(second, handle):
             source = second._value
-            kind2, operand2 = source.kind, source.id
+            if (kind2 := source.kind) is None:
+                source, kind2, offset2 = handles.locate(second)
+            operand2 = source.id
         else:
             kind2, operand2 = type(second), second
         key: tuple[Any, ...] = op, scope, code, frame.f_lasti, kind1, kind2
@@ -82,15 +94,20 @@ def dispatcher(handles: Handles, operator: Op | None = None) -> Callable[..., An
         except (KeyError, TypeError, UnboundLocalError):  # a new plan, a traced value or attribute, or no tensor
             plan = None
         if plan is None or plan.kind is None:
-            return handles.in_full(op, first, second, others, attrs, frame)
+            return handles.in_full(op, first, second, others, attrs, frame, key)
         sender = runtime.sender
         if len(sender.log) > sender.log_limit:
             sender.wake_or_wait(plan.queue)
-        record: Record = plan.queue_index, plan.code, next(sender.ids), operand1, operand2
-        if others:
-            record += operands
-        elif second is _ABSENT:
-            record = record[:-1]
+        record: Record
+        if plan.arrange is not None:
+            record = plan.queue_index, plan.code, next(sender.ids)
+            record += plan.arrange(operand1, operand2, offset1, offset2)
+        else:
+            record = plan.queue_index, plan.code, next(sender.ids), operand1, operand2
+            if others:
+                record += operands
+            elif second is _ABSENT:
+                record = record[:-1]
         tensor = _new(handles.scalar_result if plan.is_scalar else handles.result)
         tensor._value = new_value(source.context, runtime, plan.kind, record)
         sender.log.append(record)  # before this the op does not exist, and after it nothing can undo it
@@ -114,10 +131,16 @@ def _split(operands: Sequence[Any]) -> tuple[list[Any], tuple[Kind | type, ...],
     return held, tuple(kinds), tuple(ids)
 
 
-def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str, Any], frame: FrameType) -> Any:
+def _in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str, Any], frame: FrameType, key: Any) -> Any:
+    operands = () if first is _ABSENT else (first,) if second is _ABSENT else (first, second, *others)
+    return apply_in_full(op, operands, attrs, frame)
+
+
+def apply_in_full(
+    op: Op, operands: tuple[Any, ...], attrs: dict[str, Any], frame: FrameType, alias: Alias | None = None
+) -> Any:
     """Converts the operands, and hands the op to an interpreter or plans it."""
     scope = _get_scope()
-    operands = () if first is _ABSENT else (first,) if second is _ABSENT else (first, second, *others)
     for operand in operands:
         if isinstance(operand, DeviceArray):
             operands = tuple(map(unwrapped, operands))
@@ -164,10 +187,10 @@ def _apply_in_full(op: Op, first: Any, second: Any, others: Any, attrs: dict[str
         if isinstance(value, Value):
             value.runtime.sender.check_open()  # a traced value has no runtime, and says why
     kinds = [value.kind if isinstance(value, Value) else type(value) for value in inputs]
-    plan = plan_for(runtime, op, kinds, attrs, scope, frame)
+    plan = plan_for(runtime, op, kinds, attrs, scope, frame, alias)
     outputs = [Tensor._around(value) for value in eager.run(owner, op, plan, inputs)]
     return outputs if op.count else outputs[0]
 
 
-TENSORS = Handles(_apply_in_full)
+TENSORS = Handles(_in_full)
 apply = dispatcher(TENSORS)

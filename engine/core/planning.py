@@ -4,10 +4,10 @@ import os
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from eagre.actors.placement import Question
 from eagre.devices.protocol.dtypes import WEAK_TYPES, dtype_name
@@ -49,8 +49,32 @@ class Beside(NamedTuple):
     kind: Kind
 
 
+# From a call's two operands, and the offsets of those that are views, to the operands of its record.
+Arrange: TypeAlias = Callable[[Any, Any, int, int], tuple[Any, ...]]
+
+
+class Alias(NamedTuple):
+    """Asks that a plan be found under the key of the call which its op stands for, such as an op on views."""
+
+    key: tuple[Any, ...]
+    arrange: Arrange | None
+
+
 class Plan:
-    __slots__ = ("code", "is_scalar", "issuer", "kind", "kinds", "moves", "queue", "queue_index", "step", "synchronous")
+    __slots__ = (
+        "arrange",
+        "code",
+        "is_scalar",
+        "issuer",
+        "kind",
+        "kinds",
+        "moves",
+        "queue",
+        "queue_index",
+        "request",
+        "step",
+        "synchronous",
+    )
 
     step: Step
     code: bytes  # the step, encoded only for an eager op: a trace has no use for it
@@ -62,16 +86,32 @@ class Plan:
     moves: dict[int, bool]  # the operands that are on other devices, and whether to warn of each
     synchronous: bool
     issuer: CodeType  # kept alive because its id is in the plan's key
+    arrange: Arrange | None  # of an alias
+    request: tuple[tuple[Any, ...], dict[str, Any]]  # of a line's latest full plan: its unsized operands and attributes
+
+    def changed(self, step: Step, code: bytes, kind: Kind, arrange: Arrange | None = None) -> "Plan":
+        """Of a plan whose op takes nothing but its record."""
+        plan = Plan()
+        plan.step, plan.code, plan.arrange, plan.issuer = step, code, arrange, self.issuer
+        plan.kind, plan.kinds, plan.is_scalar = kind, [kind], kind.spec.shape == ()
+        plan.queue, plan.queue_index, plan.moves, plan.synchronous = self.queue, self.queue_index, self.moves, False
+        return plan
 
 
 def plan_for(
-    runtime: Runtime, op: Op, operands: Sequence[Kind | type], attrs: dict[str, Any], scope: Scope, frame: FrameType
+    runtime: Runtime,
+    op: Op,
+    operands: Sequence[Kind | type],
+    attrs: dict[str, Any],
+    scope: Scope,
+    frame: FrameType,
+    alias: Alias | None = None,
 ) -> Plan:
     """The plan of an eager op, kept under the key by which dispatch finds it."""
     padding = (NoOperand,) * (2 - len(operands))
     key: tuple[Any, ...] = (op, scope, id(frame.f_code), frame.f_lasti, *operands, *padding, *attrs.items())
     if (site := replayed_site.get()) != scope.gradient_of:  # else the scope stands for it, and dispatch finds the plan
-        key += (site,)
+        key, alias = (*key, site), None
     plans, capacity = runtime.plans, _MAX_PLANS
     if op.kernels:  # its plans must not keep it, and with it its kernel on each device, alive
         plans, capacity, key = runtime.plans_by_op.setdefault(op, {}), _MAX_PLANS_OF_AN_OP, key[1:]
@@ -79,10 +119,43 @@ def plan_for(
         if len(plans) >= capacity:
             runtime.sender.fallbacks["plan cache", "it was full, and was emptied"] += 1
             plans.clear()
-        plan = make_plan(runtime, op, operands, attrs, scope, credited_site(frame))
-        plan.code, plan.issuer = plan.step.encode(), frame.f_code
+        line = (*key[:4], site)
+        like = None if op.kernels else plans.get(line)
+        if like is None or (plan := _resized(runtime, op, like, operands, attrs)) is None:
+            plan = make_plan(runtime, op, operands, attrs, scope, credited_site(frame))
+            plan.code, plan.issuer = plan.step.encode(), frame.f_code
+            if plan.kind is not None and not (op.kernels or plan.step.late or plan.step.refusal):
+                plans[line], plan.request = plan, (tuple(map(_unsized, operands)), attrs)
+        if op.writes:
+            if len(plan.queue.writes) >= capacity:
+                plan.queue.writes.clear()
+            plan.queue.writes.add(plan.code)
         plans[key] = plan
+    if alias is not None and plan.kind is not None:
+        plans[alias.key] = plan.changed(plan.step, plan.code, plan.kind, alias.arrange)
     return plan
+
+
+def _unsized(operand: Kind | type) -> Any:
+    return (operand.spec.dtype, operand.traits) if isinstance(operand, Kind) else operand
+
+
+def _resized(
+    runtime: Runtime, op: Op, like: Plan, operands: Sequence[Kind | type], attrs: dict[str, Any]
+) -> Plan | None:
+    """A line's plan for other shapes and attributes, if its dtypes, and so its placement, stay as they were."""
+    (inputs, asked), step = like.request, like.step
+    if tuple(map(_unsized, operands)) != inputs or attrs.keys() != asked.keys():
+        return None
+    changed = {name: as_builtin(value) for name, value in attrs.items() if value is not asked[name]}
+    if "device" in changed or Late in map(type, changed.values()):
+        return None
+    specs = [x.spec if isinstance(x, Kind) else spec for x, spec in zip(operands, step.inputs, strict=True)]
+    (output,), refusal = _predict(op, specs, attrs := step.attrs | changed, ())
+    if refusal is not None or output.dtype is None or output.dtype is not step.outputs[0].dtype:
+        return None
+    step = Step(op.name, attrs, step.roles, tuple(specs), (output,), *step[5:])
+    return like.changed(step, step.encode_like(like.code, changed), like.kinds[0].with_spec(runtime, output))
 
 
 def look_up(plans: dict[tuple[Any, ...], Plan], op: Op, key: tuple[Any, ...]) -> Plan | None:
@@ -115,6 +188,7 @@ def make_plan(
     from_shape = op.host_result or _is_shape_arithmetic(op, operands, outputs)
 
     plan = Plan()
+    plan.arrange = None
     plan.kinds = [kind_of(runtime, spec, queue, user_placed, op.host_data, from_shape) for spec in outputs]
     on_host = all(kind.on_host for kind in plan.kinds) and not (op.kernels or op.drive)
     on_host |= group is not None and placing.needs_host(runtime, group, question)
@@ -175,14 +249,18 @@ def _send_kernel(runtime: Runtime, op: Op, queue: DeviceQueue) -> str | None:
 
 def as_builtin(value: Any) -> Any:
     """An attribute without users' subclasses of strings and numbers, such as enums, which a device may not know."""
-    if type(value) is bool or type(value).__module__.partition(".")[0] in ("eagre", "numpy"):
+    if isinstance(value, tuple) and (type(value) is tuple or not _is_known(type(value))):
+        return tuple([item if type(item) is int else as_builtin(item) for item in value])
+    if _is_known(type(value)):
         return value
-    if isinstance(value, tuple):
-        return tuple(map(as_builtin, value))
     for base, convert in _AS_BUILTIN.items():
         if isinstance(value, base):
             return convert(value)
     return value
+
+
+def _is_known(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("builtins", "eagre", "numpy")
 
 
 def _immediate(python_type: type) -> Spec:

@@ -1,6 +1,7 @@
 """Reading values: where results, and failures, come back to the caller."""
 
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from eagre.engine.runtime.requests import raise_failure, request_all, request_on
 from eagre.engine.runtime.runtime import Runtime
 from eagre.engine.runtime.value import Value
 
+_MAX_SHARING = 32  # values that learn their length from one wait
 _BYTES_PER_THREAD = 8 * 1024 * 1024
 
 
@@ -64,7 +66,34 @@ def resolve_specs(values: Sequence[Value], deadline: Deadline = FOREVER) -> list
     for value, spec in zip(values, specs, strict=True):
         if not value.kind.spec.complete:
             value.kind = value.kind.with_spec(value.runtime, spec)
+            if hasattr(value, "selection"):
+                value.selection.settle(spec.shape)
     return specs
+
+
+class _Selection:
+    """What one mask has selected."""
+
+    def __init__(self) -> None:
+        self.shape: Any = None
+        self.values: list[weakref.ref[Value]] = []  # whose lengths are not yet known
+
+    def settle(self, shape: Any) -> None:
+        self.shape, waiting, self.values = shape, self.values, []
+        for value in filter(None, [ref() for ref in waiting]):
+            value.kind = value.kind.with_spec(value.runtime, Spec(value.kind.spec.dtype, shape))
+
+
+def share_length(items: Value, mask: Value) -> None:
+    """Notes the mask that selected some items, so that one wait tells the length of all that it selects."""
+    if type(items.kind.queue) is Group or items.kind.spec.shape != (None,):
+        return
+    if not hasattr(mask, "selected"):
+        mask.selected = _Selection()
+    items.selection = selection = mask.selected
+    selection.values = [*selection.values[-_MAX_SHARING:], weakref.ref(items)]
+    if selection.shape is not None:
+        selection.settle(selection.shape)
 
 
 def object_ref(value: Value) -> Any:

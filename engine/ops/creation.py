@@ -124,8 +124,8 @@ def _sent(runtime: Runtime, array: Any, device: Device) -> tuple[Tensor, Any]:
     spec = {"dtype": array.dtype, "shape": array.shape, "device": device}
     if array.nbytes <= INLINE_BYTES and not array.dtype.hasobject:
         return apply(CONSTANT, data := array.tobytes(), **spec), data
-    data = variants.to_wire(array)
-    ref = runtime.sender.run(lambda: runtime.cluster.put(data))  # the only copy made
+    box = [variants.to_wire(array)]  # the sender thread keeps its job for a while, but must not keep the array
+    ref = runtime.sender.run(lambda: runtime.cluster.put(box.pop()))  # the only copy made
     return apply(STORED, Stored(ref, array.nbytes), origin="constant", **spec), ref
 
 

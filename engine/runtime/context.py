@@ -63,7 +63,7 @@ class _Setting(Generic[T]):
 class Context:
     """An independent set of devices. It starts when first used, and stops when closed or dropped.
 
-    Options: `cpu_devices`, `gpus` and `simulated_gpus` (each per node), `memory_limit` (bytes per device),
+    Options: `cpu_devices`, `gpus` and `simulated_gpus` (each per node), `memory_limit` (bytes per device), `compiler`,
     `recovery` (of dead devices), `default_precision` (32 or 64), and the first values of the four settings.
     """
 

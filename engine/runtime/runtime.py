@@ -75,7 +75,7 @@ class Runtime:
         self.cluster = open_cluster(options.address)
         self.sender = sender = Sender(self.client, self.cluster)
         self.scheduler = SchedulerLink(sender)
-        self.manager = DeviceManager(sender, self.scheduler, options.memory_limit)
+        self.manager = DeviceManager(sender, self.scheduler, options)
         self.supervisor = Supervisor(sender, self.scheduler, self.manager, self._note_change, recovery=options.recovery)
 
     @property

@@ -24,6 +24,7 @@ class Kind:
     user_placed: bool  # placed by a device scope or `device=`, or computed from such a value
     host_data: bool  # a constant from the caller
     from_shape: bool  # a shape, or integer arithmetic on shapes and constants
+    stand_in: Any = None  # that `eagre.numpy` has made for its spec
 
     @property
     def traits(self) -> tuple[DeviceQueue, bool, bool, bool]:
@@ -64,6 +65,8 @@ class Value:
         "passed",
         "published",
         "runtime",
+        "selected",
+        "selection",
         "upload",
     )
 
@@ -76,6 +79,8 @@ class Value:
     upload: Any  # the object reference by which its data came from the caller
     published: Call  # whose reply is an object reference with its data
     exported: Call  # the same for a Ray task, to which a failure goes as data
+    selected: Any  # of a mask: the values that it has selected, which all have one length
+    selection: Any  # the same, of each of those
     passed: Any  # the object reference by which it came from another client
 
     @property

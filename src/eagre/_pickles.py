@@ -16,7 +16,7 @@ from eagre.engine.core import dispatch, tensor
 from eagre.engine.frontend import inspection
 from eagre.engine.ops import data_types, random, sets, solvers
 from eagre.engine.runtime import context, status
-from eagre.engine.tools.debugging import measurements, memory, profiling, summary
+from eagre.engine.tools.debugging import fusion, measurements, memory, profiling, summary
 from eagre.engine.transforms import custom_ops
 from eagre.engine.transforms.functions import function, listing
 from eagre.engine.transforms.gradients import shapes, tape, transforms
@@ -30,6 +30,7 @@ _PRIVATE: list[Any] = [
     *(listing.GraphListing, listing.GraphNode, memory.MemoryByLine, memory.LineMemory, specs.Spec, waits.Wait),
     *(profiling.Profile, summary.Summary, summary.Cost, summary.DeviceCost, measurements.Measurements),
     *(recording.Recording, recording.Series, instructions.Step, instructions.Role, summary.Fallback),
+    fusion.LineFusion,
     # cloudpickle stores the code of `eg.grad(f)` and of `Variable.uninitialized`, which calls these.
     *(transforms._positions, transforms._differentiable, transforms._scalar, transforms._named, transforms._filled),
     *(transforms._without_arrays, transforms._formed, tape.vjp, shapes.conj, dtypes.as_dtype),

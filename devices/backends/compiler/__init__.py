@@ -1,1 +1,1 @@
-"""The compiler behind `jit_compile=True`. Importing it needs neither Numba nor CuPy."""
+"""The loop compiler. Importing it needs neither LLVM nor CuPy."""

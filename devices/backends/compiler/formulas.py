@@ -1,194 +1,145 @@
-"""What an op does to one item, as an expression that means the same in Numba's Python and in CUDA C++.
+"""What a function does to one item, in terms of the few *primitives* that each back end can write.
 
-An op or dtype without a formula is left to its own kernel. Formulas are built only from the text here.
+Every formula gives NumPy's bits. A function or dtype without one is left to NumPy's own loop.
 """
 
 import math
+from abc import ABC, abstractmethod
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagre.devices.kernels.elementwise import UFUNCS, operand_dtypes
-from eagre.devices.protocol.dtypes import BOOL, INTEGER, DType, bool_, float64, uint64
-from eagre.devices.protocol.instructions import Role, Step
-from eagre.devices.protocol.programs import Instruction
+from eagre.devices.protocol.dtypes import BOOL, INTEGER, DType, bool_
 
-DTYPES = tuple(np.dtype(name) for name in sorted(BOOL | INTEGER | {"float32", "float64"}))
-ELEMENTARY = ("exp", "expm1", "log", "log1p", "tanh")  # each back end has them as `exp_float32` and so on
+REAL_DTYPES = frozenset(map(np.dtype, BOOL | INTEGER | {"float32", "float64"}))
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
+_INTEGER_PRIMITIVES = ("where", *COMPARISONS, *_BITWISE, "add", "subtract", "multiply", "shift_left", "shift_right")
+_FLOAT_PRIMITIVES = ("where", *COMPARISONS, "add", "subtract", "multiply", "divide", "negative")
+FLOAT_FUNCTIONS = ("abs", "ceil", "copysign", "floor", "rint", "sqrt", "trunc")
 
-# {0}, {1} and {2} are the operands, {t} is their type and {bits} its width. The result is cast afterwards.
-_EQUALITY = {"equal": "{0} == {1}", "not_equal": "{0} != {1}"}
-_BITWISE = {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
-_ORDERED = _EQUALITY | {
-    "greater": "{0} > {1}",
-    "greater_equal": "{0} >= {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "positive": "{0}",
+# A formula is an operand ("a" or "b"), a number of the operands' dtype, or a function's name and more formulas.
+Formula = Any
+
+
+def _primitives(*names: str) -> dict[str, Formula]:
+    return dict.fromkeys(names)
+
+
+def _integer_formulas(dtype: DType) -> dict[str, Formula]:
+    last, is_signed = 8 * dtype.itemsize - 1, dtype.kind == "i"
+    is_short, count = ("equal", ("bitwise_and", "b", last), "b"), ("bitwise_and", "b", last)
+    beyond = ("shift_right", "a", last) if is_signed else 0
+    return _primitives(*_INTEGER_PRIMITIVES) | {
+        "abs": ("where", ("less", "a", 0), ("negative", "a"), "a"),
+        "bitwise_invert": ("bitwise_xor", "a", -1 if is_signed else 2 ** (last + 1) - 1),
+        "bitwise_left_shift": ("where", is_short, ("shift_left", "a", count), 0),
+        "bitwise_right_shift": ("where", is_short, ("shift_right", "a", count), beyond),
+        "maximum": ("where", ("greater", "a", "b"), "a", "b"),
+        "minimum": ("where", ("less", "a", "b"), "a", "b"),
+        "negative": ("subtract", 0, "a"),
+        "positive": "a",
+        "sign": ("where", ("greater", "a", 0), 1, ("where", ("less", "a", 0), -1, 0) if is_signed else 0),
+        "square": ("multiply", "a", "a"),
+    }
+
+
+def _float_formulas(dtype: DType) -> dict[str, Formula]:
+    formulas = _primitives(*_FLOAT_PRIMITIVES, *FLOAT_FUNCTIONS) | {
+        "isfinite": ("less", ("abs", "a"), math.inf),
+        "isinf": ("equal", ("abs", "a"), math.inf),
+        "isnan": ("not_equal", "a", "a"),
+        "positive": "a",
+        "reciprocal": ("divide", 1, "a"),
+        "sign": ("where", ("greater", "a", 0), 1, ("where", ("less", "a", 0), -1, ("abs", "a"))),
+        "signbit": ("less", ("copysign", 1, "a"), 0),
+        "square": ("multiply", "a", "a"),
+    }
+    zeros = np.resize(np.array([0.0, -0.0], dtype), 67)
+    for name, wins in (("maximum", "greater"), ("minimum", "less")):
+        # Between 0.0 and -0.0, NumPy takes the second on x86, and the greater or lesser on ARM.
+        tie: Formula = "b"
+        if getattr(np, name)(-zeros, zeros).tobytes() != zeros.tobytes():
+            tie = ("where", ("signbit", "a"), *("ba" if name == "maximum" else "ab"))
+            tie = ("where", ("equal", "a", "b"), tie, "b")
+        formulas[name] = ("where", ("bitwise_or", (wins, "a", "b"), ("isnan", "a")), "a", tie)
+    return formulas
+
+
+_BOOLEAN_FORMULAS = {
+    **_primitives("where", "equal", "not_equal", *_BITWISE),
+    **dict.fromkeys(("logical_and", "multiply", "minimum"), ("bitwise_and", "a", "b")),
+    **dict.fromkeys(("logical_or", "add", "maximum"), ("bitwise_or", "a", "b")),
+    **dict.fromkeys(("logical_not", "bitwise_invert"), ("bitwise_xor", "a", 1)),
+    "logical_xor": ("bitwise_xor", "a", "b"),
 }
-_BOOLEAN = {
-    **_EQUALITY,
-    **_BITWISE,
-    **dict.fromkeys(("logical_and", "multiply", "minimum"), "{0} & {1}"),
-    **dict.fromkeys(("logical_or", "add", "maximum"), "{0} | {1}"),
-    **dict.fromkeys(("logical_not", "bitwise_invert"), "{0} ^ boolean(1)"),
-    "logical_xor": "{0} ^ {1}",
-}
-# Signed overflow is undefined in both languages. Unsigned arithmetic wraps, and compilers narrow it again.
-_UNSIGNED = {
-    **_ORDERED,
-    **_BITWISE,
-    "abs": "{0}",
-    "add": "uint64({0}) + uint64({1})",
-    "bitwise_invert": "~{0}",
-    "bitwise_left_shift": "select(uint64({1}) < uint64({bits}), uint64({0}) << uint64({1} & {t}(63)), uint64(0))",
-    "bitwise_right_shift": "select({1} < {t}({bits}), {t}({0} >> ({1} & {t}({bits} - 1))), {t}(0))",
-    "maximum": "select({0} > {1}, {0}, {1})",
-    "minimum": "select({0} < {1}, {0}, {1})",
-    "multiply": "uint64({0}) * uint64({1})",
-    "negative": "uint64(0) - uint64({0})",
-    "sign": "{0} > {t}(0)",
-    "square": "uint64({0}) * uint64({0})",
-    "subtract": "uint64({0}) - uint64({1})",
-}
-_SIGNED = _UNSIGNED | {
-    "abs": "select({0} < {t}(0), uint64(0) - uint64({0}), uint64({0}))",
-    "bitwise_right_shift": "{0} >> select(uint64({1}) < uint64({bits}), {1}, {t}({bits} - 1))",
-    "sign": "{t}({0} > {t}(0)) - {t}({0} < {t}(0))",
-}
-_FLOAT = {
-    **_ORDERED,
-    **{name: name + "_{t}({0})" for name in ELEMENTARY},
-    **{name: name + "({0})" for name in ("ceil", "floor", "sqrt", "trunc")},
-    "abs": "fabs({0})",
-    "add": "{0} + {1}",
-    "copysign": "copysign({0}, {1})",
-    "divide": "{0} / {1}",
-    "isfinite": "fabs({0}) < {t}(INF)",
-    "isinf": "fabs({0}) == {t}(INF)",
-    "isnan": "{0} != {0}",
-    "maximum": "select(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "select(({0} < {1}) | ({0} != {0}), {0}, {1})",
-    "multiply": "{0} * {1}",
-    "negative": "-{0}",
-    "reciprocal": "{t}(1) / {0}",
-    "sigmoid": "{t}(1) / ({t}(1) + exp_{t}(-{0}))",
-    "sign": "select({0} > {t}(0), {t}(1), select({0} < {t}(0), {t}(-1), fabs({0})))",
-    "signbit": "copysign({t}(1), {0}) < {t}(0)",
-    "square": "{0} * {0}",
-    "subtract": "{0} - {1}",
-}
-_BY_KIND = {"b": _BOOLEAN, "u": _UNSIGNED, "i": _SIGNED, "f": _FLOAT}
-_POWERS = {2: "{0} * {0}", 3: "{0} * {0} * {0}"}
-_FOLDS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
-class Formula(NamedTuple):
-    template: str
-    dtypes: tuple[DType, ...]  # to which the operands are cast first
-
-    def write(self, *operands: str) -> str:
-        dtype = self.dtypes[-1]
-        return self.template.format(*operands, t=type_name(dtype), bits=8 * dtype.itemsize)
+@cache
+def _formulas(dtype: DType) -> dict[str, Formula]:
+    if dtype not in REAL_DTYPES:
+        return {}
+    return _BOOLEAN_FORMULAS if dtype == bool_ else (_float_formulas if dtype.kind == "f" else _integer_formulas)(dtype)
 
 
-class Fold(NamedTuple):
-    """A reduction over trailing axes."""
-
-    ufunc: str
-    dtype: DType  # of the running total
-    start: Any
-    axes: int  # how many
-
-    def write(self, total: str, item: str) -> str:
-        if self.dtype.kind == "f":  # these may be reordered, which lets the loop be vectorised
-            return f"fold_{self.ufunc}({total}, {item})"
-        return f"{type_name(self.dtype)}({Formula(_UNSIGNED[self.ufunc], (self.dtype,)).write(total, item)})"
+def has_formula(function: str, dtypes: tuple[DType, ...]) -> bool:
+    """`dtypes` are the operands'. The function "copy" casts its operand to the dtype of its result."""
+    if function == "copy":
+        return dtypes[0] in REAL_DTYPES
+    return function in _formulas(dtypes[-1]) and (function == "where" or len(set(dtypes)) == 1)
 
 
-def type_name(dtype: DType) -> str:
-    return "boolean" if dtype == bool_ else dtype.name
-
-
-def cast(item: str, source: DType, target: DType) -> str:
-    if source == target:
-        return item
-    return f"({item} != {type_name(source)}(0))" if target == bool_ else f"{type_name(target)}({item})"
-
-
-def as_scalar(immediate: Any, dtype: DType) -> Any:
-    with np.errstate(over="ignore"):
-        return np.array(immediate, dtype)[()]
-
-
-def formula_of(instruction: Instruction) -> Formula | None:
-    step = instruction.step
-    if not _is_plain(step) or (formula := _look_up(instruction)) is None:
-        return None
-    for role, operand, spec, dtype in zip(step.roles, instruction.operands, step.inputs, formula.dtypes, strict=True):
-        if dtype not in DTYPES or not (_casts(spec.dtype, dtype) if role is Role.VALUE else _fits(operand, dtype)):
-            return None
-    return formula
-
-
-def fold_of(step: Step) -> Fold | None:
-    if step.op not in _FOLDS or not _is_plain(step) or step.roles != (Role.VALUE,):
-        return None
-    (source,), (result,), axis = step.inputs, step.outputs, step.attrs["axis"]
-    if math.prod(source.shape) == math.prod(result.shape) or result.dtype == bool_:
-        return None
-    axes = range(source.ndim) if axis is None else [at % source.ndim for at in np.atleast_1d(axis)]
-    if min(axes) != source.ndim - len(axes) or not _casts(source.dtype, result.dtype):
-        return None
-    ufunc, is_float = _FOLDS[step.op], result.dtype.kind == "f"
-    if ufunc in ("add", "multiply"):
-        dtype, start = float64 if is_float else uint64, getattr(np, ufunc).identity
-    else:
-        dtype = result.dtype
-        least, greatest = (-math.inf, math.inf) if is_float else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        start = least if ufunc == "maximum" else greatest
-    return Fold(ufunc, dtype, as_scalar(start, dtype), len(axes))
-
-
-def _look_up(instruction: Instruction) -> Formula | None:
-    step = instruction.step
-    result = step.outputs[0].dtype
-    if step.op == "where":
-        return Formula("select({0}, {1}, {2})", (bool_, result, result))
-    if step.op == "astype":
-        return Formula("{0}", (result,))
-    if step.op == "sigmoid":
-        dtypes: tuple[DType, ...] = (result,)
-    elif step.op not in UFUNCS:
-        return None
-    elif step.op.startswith("logical"):
-        dtypes = (bool_,) * len(step.inputs)
-    else:
-        dtypes = operand_dtypes(step.op, tuple(spec.dtype for spec in step.inputs), step.attrs["precision"])
-    if step.op == "pow" and result.kind == "f" and step.roles[1] is Role.IMMEDIATE:
-        template = _POWERS.get(instruction.operands[1])
-    else:
-        template = _BY_KIND.get(dtypes[0].kind, {}).get(step.op)
-    return Formula(template, dtypes) if template and len(set(dtypes)) == 1 else None
-
-
-def _is_plain(step: Step) -> bool:
-    """Whether this is a built-in op from arrays of known specs to one that has items."""
-    if step.custom or step.refusal or step.late or step.on_host or len(step.outputs) != 1:
-        return False
-    if Role.VALUE not in step.roles or len(step.roles) != len(step.inputs):
-        return False
-    arrays = [spec for role, spec in zip(step.roles, step.inputs, strict=True) if role is Role.VALUE]
-    return all(spec.nbytes and spec.dtype in DTYPES for spec in (*arrays, *step.outputs))
-
-
-def _casts(source: DType, target: DType) -> bool:
+def can_cast(source: DType, target: DType) -> bool:
     """A float that an integer cannot hold has no defined cast."""
-    return not (source.kind == "f" and target.kind in "iu")
+    is_real = source in REAL_DTYPES and target in REAL_DTYPES
+    return source == target or (is_real and not (source.kind == "f" and target.kind in "iu"))
 
 
-def _fits(immediate: Any, dtype: DType) -> bool:
-    if type(immediate) is not int:
-        return type(immediate) in (bool, float)
-    limits = np.iinfo(dtype if dtype.kind in "iu" else np.int64)
-    return limits.min <= immediate <= limits.max
+def is_exact(function: str, dtypes: tuple[DType, ...]) -> bool:
+    """Whether all of NumPy's loops for it give the same bits. It picks a loop by the operands' strides."""
+    return (
+        has_formula(function, dtypes)
+        or function in ("add", "subtract", "copy")
+        or all(dtype.kind in "biu" for dtype in dtypes)
+    )
+
+
+class Item(NamedTuple):
+    """An expression in a back end's language, for one item or for a vector of them."""
+
+    text: str
+    dtype: DType
+
+
+class Writer(ABC):
+    """Writes straight-line code."""
+
+    @abstractmethod
+    def primitive(self, name: str, operands: list[Item], dtype: DType) -> Item: ...
+
+    @abstractmethod
+    def constant(self, number: float, dtype: DType) -> Item: ...
+
+    @abstractmethod
+    def convert(self, item: Item, dtype: DType) -> Item:
+        """To another dtype, which is not `bool`."""
+
+    def cast(self, item: Item, dtype: DType) -> Item:
+        if item.dtype == dtype:
+            return item
+        if dtype == bool_:
+            return self.apply("not_equal", [item, self.constant(0, item.dtype)])
+        return self.convert(item, dtype)
+
+    def apply(self, function: str, operands: list[Item]) -> Item:
+        dtype = operands[-1].dtype
+
+        def written(formula: Formula) -> Item:
+            if isinstance(formula, tuple):
+                return self.apply(formula[0], list(map(written, formula[1:])))
+            return operands["ab".index(formula)] if isinstance(formula, str) else self.constant(formula, dtype)
+
+        if (formula := _formulas(dtype).get(function)) is not None:
+            return written(formula)
+        return self.primitive(function, operands, bool_ if function in COMPARISONS else dtype)

@@ -1,40 +1,68 @@
-"""Compiles a loop with CuPy, and launches it."""
+"""Launches a loop that CuPy has compiled."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
+from operator import contains
 from typing import Any
 
-import cupy
 import numpy as np
 
-from eagre.devices.backends.compiler.cuda_source import OPTIONS, THREADS, block_count, cuda_source, tile_count
-from eagre.devices.backends.compiler.loops import Loop
+from eagre.devices.backends.compiler.cuda_source import THREADS, block_count, tile_count, total_dtype
+from eagre.devices.backends.compiler.loops import ARRAY, Constant, Loop
+from eagre.devices.backends.interface import Unsupported
 from eagre.devices.protocol.programs import Program
 
-
-@lru_cache(maxsize=512)
-def compile_source(source: str) -> Any:
-    kernel = cupy.RawKernel(source, "fused", options=OPTIONS)
-    kernel.compile()
-    return kernel
+_METHODS = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
+    "logical_and": "all",
+    "logical_or": "any",
+}
 
 
 class GpuKernel:
-    def __init__(self, body: Program) -> None:
-        self._loop = loop = Loop(body)
-        self._function = compile_source(cuda_source(loop))
-        self._constants = (*map(np.uint64, [loop.extent, *loop.sizes] if loop.fold else loop.sizes), *loop.scalars)
-        self._grid = (block_count(loop),)
+    name = "compiled"
 
-    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], immediates: Sequence[Any]) -> Callable[[], None]:
-        return partial(self._run, inputs, outputs)
+    def __init__(self, cupy: Any, loop: Loop, function: Callable[..., None]) -> None:
+        self._cupy, self._loop = cupy, loop
+        self._launch = partial(function, (block_count(loop),), (THREADS,))
+        strides = [each for slot, each in zip(loop.structure.slots, loop.strides, strict=True) if slot.kind == ARRAY]
+        self._table = tuple(np.int64(number) for numbers in (loop.sizes, *strides) for number in numbers)
 
-    def _run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        loop = self._loop
-        loop.check(inputs)
-        arrays = [x if x.flags.c_contiguous else x.copy(order="C") for x in (*inputs, *outputs[: len(loop.stored)])]
-        if loop.fold:
-            arrays.append(cupy.empty(tile_count(loop), loop.fold.dtype))
-        self._function(self._grid, (THREADS,), (*arrays, *self._constants))
-        if loop.fold:
-            outputs[-1][...] = loop.finish(arrays[-1])
+    def bind(self, arrays: Sequence[Any], offsets: Sequence[int], numbers: Sequence[Any]) -> Callable[[], None]:
+        arguments = (*arrays, *map(np.int64, offsets), *self._loop.scalars(numbers), *self._table)
+        return (
+            partial(self._reduce, arguments, arrays[-1]) if self._loop.reduction else partial(self._launch, arguments)
+        )
+
+    def _reduce(self, arguments: tuple[Any, ...], out: Any) -> None:
+        reduction = self._loop.reduction
+        assert reduction is not None
+        partials = self._cupy.empty(tile_count(self._loop), total_dtype(reduction))
+        self._launch((*arguments, partials, np.uint64(reduction.extent)))
+        totals = getattr(partials.reshape(out.size, -1), _METHODS[reduction.ufunc])(axis=1)
+        out[...] = (
+            (totals if reduction.divisor is None else totals / reduction.divisor).reshape(out.shape).astype(out.dtype)
+        )
+
+
+class FusedKernel(GpuKernel):
+    """For a fused instruction, whose body has its numbers and fixes its inputs' layouts."""
+
+    def __init__(self, cupy: Any, body: Program, loop: Loop, function: Callable[..., None]) -> None:
+        super().__init__(cupy, loop, function)
+        self._specs = body.inputs
+        self._offsets, self._numbers = (
+            [x.value if type(x) is Constant else x for x in each] for each in (loop.offsets, loop.numbers)
+        )
+
+    def bind(self, arrays: Sequence[Any], offsets: Sequence[int], numbers: Sequence[Any]) -> Callable[[], None]:
+        loop, count = self._loop, len(self._specs)
+        if any((x.dtype, x.shape) != spec for x, spec in zip(arrays, self._specs, strict=False)):
+            raise Unsupported("an input is not what the kernel was compiled for")
+        if not all(map(contains, loop.bounds, self._offsets)):
+            raise Unsupported("a view reaches outside its array")
+        inputs = [x if x.flags.c_contiguous else x.copy(order="C") for x in arrays[:count]]
+        return super().bind([*inputs, *arrays[count:]], self._offsets, self._numbers)

@@ -8,7 +8,7 @@ import numpy as np
 
 from eagre.devices.kernels.floats import wide_dtype
 from eagre.devices.protocol.dtypes import DType, int64, real_dtype
-from eagre.devices.protocol.numpy_calls import PREFIX, Call, Layout, Node, Result
+from eagre.devices.protocol.numpy_calls import PREFIX, Call, Layout, Node, Result, may_overlap_itself
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor
@@ -43,16 +43,6 @@ def _counted_in(dtype: DType, layout: Layout, offset: int) -> tuple[Layout, int]
     return (dtype, shape, tuple(scaled)), offset
 
 
-def _may_overlap_itself(layout: Layout) -> bool:
-    dtype, shape, strides = layout
-    span = dtype.itemsize
-    for stride, size in sorted((abs(stride), size) for size, stride in zip(shape, strides, strict=True) if size > 1):
-        if stride < span:
-            return 0 not in shape
-        span += stride * (size - 1)
-    return False
-
-
 def _as_parts(x: Tensor, layout: Layout) -> Callable[[Tensor], Tensor]:
     """Between real and complex views. A complex cotangent holds minus the derivative by the imaginary part."""
     return conj if layout[0].kind != x.dtype.kind else Tensor.copy
@@ -65,7 +55,7 @@ def _written(x: Tensor, value: Any, layout: Layout, offset: int, *index: Any, pa
 def _view(g: Tensor, y: Tensor, x: Tensor, offset: int, *, layout: Layout) -> Tensor:
     layout, offset = _for_cotangents(x, layout, offset)
     as_parts, zeros = _as_parts(x, layout), filling.zeros_like(x, dtype=wide_dtype(x.dtype))
-    if not _may_overlap_itself(layout):
+    if not may_overlap_itself(layout):
         return as_parts(_written(zeros, as_parts(g), layout, offset))
     size = layout[0].itemsize
     if any(count % size for count in (zeros.nbytes, offset, *layout[2])):
@@ -84,7 +74,7 @@ def _kept(g: Tensor, y: Tensor, x: Tensor, value: Any, offset: int, _: int, *ind
 def _stored(g: Tensor, y: Tensor, x: Tensor, value: Tensor, offset: int, _: int, *index: Any, **attrs: Any) -> Tensor:
     """Under a gradient the value is a plain tensor, so it has no layout."""
     layout, offset = _for_cotangents(x, attrs["layout"], offset)
-    if _may_overlap_itself(layout):
+    if may_overlap_itself(layout):
         raise no_rule("a write to a view that overlaps itself")
     as_parts = _as_parts(x, layout)
     seen = as_parts(apply(COPY_VIEW, as_parts(g), offset, layout=layout))  # a copy, so that `_kept` can run in place

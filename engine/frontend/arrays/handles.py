@@ -7,18 +7,20 @@ Any other array is a view. It holds no value, so that a write can reuse the buff
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from functools import partial
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from eagre.devices.protocol.dtypes import WEAK_TYPES
-from eagre.devices.protocol.numpy_calls import Layout, Order, is_held, order_of
+from eagre.devices.protocol.numpy_calls import OVERLAP_WORK, Layout, Order, address, extent, is_held, order_of
 from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.deadlines import FOREVER, Deadline
 from eagre.engine.base.op import Op
 from eagre.engine.core import pitfalls, reading
-from eagre.engine.core.dispatch import apply
+from eagre.engine.core.dispatch import Handles, apply, apply_in_full, dispatcher
+from eagre.engine.core.planning import Alias
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.core.tensor_base import DeviceArray
 from eagre.engine.frontend.arrays import layouts
@@ -27,10 +29,9 @@ from eagre.engine.ops import creation
 from eagre.engine.runtime.scope import current_scope, current_trace
 from eagre.engine.runtime.value import Value
 
-NO_VALUE: Any = SimpleNamespace(kind=None, id=None, runtime=SimpleNamespace(plans={}))  # matches no plan in dispatch
+NO_VALUE: Any = SimpleNamespace(kind=None)  # by which dispatch knows a view
 _new = object.__new__
 _get_scope = current_scope.get
-_OVERLAP_WORK = 10_000  # steps of NumPy's search for a shared item, after which it assumes one
 
 classes = SimpleNamespace()  # `array` and `scalar`, set by the modules above that define them
 writing = threading.RLock()  # from reading a cell to replacing its value, or two threads' writes could lose one
@@ -66,9 +67,12 @@ class Handle(DeviceArray):
         """It waits if the shape depends on data."""
         if self._stand_in is not None:
             return self._stand_in
-        if None in (spec := self._value.kind.spec).shape:
-            (spec,) = reading.resolve_specs([self._value])
-        return layouts.dense(spec)
+        if (stand_in := (kind := self._value.kind).stand_in) is not None:
+            return stand_in
+        if None in kind.spec.shape:
+            return layouts.dense(*reading.resolve_specs([self._value]))
+        kind.stand_in = layouts.dense(kind.spec)
+        return kind.stand_in
 
     @property
     def _spec(self) -> Spec:
@@ -102,7 +106,7 @@ class Handle(DeviceArray):
         other = _as_handle(other)
         if cell_of(self) is not cell_of(other) or self._is_scalar:
             return False
-        return self is other or np.may_share_memory(self._layout, other._layout, _OVERLAP_WORK)  # type: ignore[arg-type]
+        return self is other or np.may_share_memory(self._layout, other._layout, OVERLAP_WORK)  # type: ignore[arg-type]
 
     def _scalar_of(self, tensor: Tensor) -> Any:
         return scalar_of(tensor)
@@ -186,7 +190,7 @@ def prepare_write(x: Handle, complaint: str = "assignment destination is read-on
     """The cell of an array that is about to be written."""
     if x._stand_in is not None and not x._stand_in.flags.writeable:
         raise ValueError(complaint)
-    cell = cell_of(x)
+    cell = x if x._cell is None else x._cell
     if (original := getattr(cell, "_copy_of", None)) is not None:
         cell._copy_of = None
         if original() is not None:
@@ -205,15 +209,39 @@ def geometry(x: Handle) -> tuple[Layout, int]:
     return (stand_in.dtype, stand_in.shape, stand_in.strides), x._offset
 
 
+def locate(view: Handle) -> tuple[Value, tuple[Any, ...], int]:
+    """A view as an op's operand: its cell's value, what stands for it in a plan's key, and its offset."""
+    value, stand_in = view._cell._value, view._stand_in
+    key = value.kind, stand_in.dtype, stand_in.shape, stand_in.strides
+    return value, key, address(stand_in) - layouts.origins[id(stand_in.base)]
+
+
+def sees_all(view: Handle) -> bool:
+    """Whether a view has the items of its cell's value, in their order."""
+    stand_in = view._stand_in
+    return view._cell._value.kind.spec == (stand_in.dtype, stand_in.shape) and stand_in.flags.c_contiguous
+
+
 def tensor_of(x: Handle, *, copy: bool = False) -> Tensor:
     """An array's present items. Unless it is a `copy`, in C order, the tensor keeps the cell's buffer from reuse."""
     if x._cell is None:
         return current(x)
-    source, stand_in = current(x._cell), x._stand_in
-    if source._value.kind.spec == (stand_in.dtype, stand_in.shape) and stand_in.flags.c_contiguous:
+    source = current(x._cell)
+    if sees_all(x):
         return source
     layout, offset = geometry(x)
     return apply(COPY_VIEW if copy else VIEW, source, offset, layout=layout)
+
+
+def _item_in_full(op: Op, view: Handle, _: Any, others: Any, attrs: Any, frame: FrameType, key: Any) -> Any:
+    if key is None or sees_all(view):
+        return scalar_of(tensor_of(view, copy=True))
+    (layout, offset), alias = geometry(view), Alias(key, lambda id, _, offset, __: (id, offset))
+    return scalar_of(apply_in_full(op, (current(view._cell), offset), {"layout": layout}, frame, alias))
+
+
+OF_ITEMS = Handles(_item_in_full, (), locate, Handle)
+item_of = partial(dispatcher(OF_ITEMS), COPY_VIEW)  # the scalar that a view of rank 0 sees
 
 
 def array_of(tensor: Tensor, order: Order = None) -> Any:
@@ -240,15 +268,17 @@ def view_of(x: Handle, stand_in: StandIn) -> Any:
     """The array for a view of the stand-in of `x`."""
     view = _new(classes.array)
     view._value, view._stand_in = NO_VALUE, stand_in
-    view._cell = x if x._cell is None else x._cell
-    view._base = x if x._base is None else x._base
+    if (cell := x._cell) is None:
+        view._cell = view._base = x
+    else:
+        view._cell, view._base = cell, x if x._base is None else x._base
     return view
 
 
 def restrided(x: Handle, layout: Layout, distance: int, *, writeable: bool = True) -> Any:
     """A view of the cell of `x`, whose first item is some bytes from that of `x`."""
     dtype, shape, strides = layout
-    low, high = (geometry(x)[1] + distance + end for end in layouts.extent(shape, strides, dtype.itemsize))
+    low, high = (geometry(x)[1] + distance + end for end in extent(shape, strides, dtype.itemsize))
     if 0 not in shape and (low < 0 or high > cell_of(x)._spec.nbytes):
         raise ValueError(f"a view of shape {shape} with strides {strides} reaches outside the memory of its array")
     return view_of(x, layouts.beside(x._layout, *layout, distance, writeable=writeable and x._layout.flags.writeable))

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from eagre.devices.kernels.indexing import OPERAND
+from eagre.engine.core import reading
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor
-from eagre.engine.frontend.arrays import calls, catalog, handles, host, writes
+from eagre.engine.frontend.arrays import calls, catalog, handles, host, layouts, writes
 from eagre.engine.frontend.arrays.handles import Handle, view_of
 from eagre.engine.ops import indexing
+from eagre.engine.runtime.scope import current_trace
 
 _BASIC = frozenset({int, slice, type(None), type(...)})
+_INTEGERS = frozenset({int})
 _ALL = (None, None, None)
 _INVALID = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean arrays are valid "
@@ -21,35 +24,61 @@ _INVALID = (
 
 
 def getitem(x: Handle, key: Any) -> Any:
-    if type(key) is slice:
-        return view_of(x, x._layout[key])
-    key = _normalized(x, key)
-    if _BASIC.issuperset(map(type, key)):
-        if ... in key:
-            return view_of(x, x._layout[key])
-        view = view_of(x, stand_in := x._layout[(*key, ...)])
-        return view if stand_in.ndim else handles.scalar_of(handles.tensor_of(view, copy=True))
+    if type(key) is not slice:
+        if type(key) is not tuple or not _BASIC.issuperset(map(type, key)):
+            key = _normalized(x, key)
+            if not _BASIC.issuperset(map(type, key)):
+                return _selected(x, key)
+        if (not key or type(key[0]) is int) and _is_item(x, key):
+            return handles.item_of(view_of(x, x._layout[(*key, ...)]))
+    if (stand_in := x._stand_in) is None and (stand_in := x._value.kind.stand_in) is None:  # saves a call
+        stand_in = x._layout
+    return view_of(x, stand_in[key])
+
+
+def _is_item(x: Handle, key: tuple[Any, ...]) -> bool:
+    """Whether NumPy would give a scalar, and so read the stand-in."""
+    return _INTEGERS.issuperset(map(type, key)) and len(key) == x._layout.ndim
+
+
+def _selected(x: Handle, key: tuple[Any, ...]) -> Any:
     if len(key) == 1 and _is_device_mask(mask := key[0]) and len(mask._spec.shape) == len(x._spec.shape) > 0:
         if mask._spec.shape != x._spec.shape:
             _check_mask(mask._layout.shape, x._layout.shape, 0)
-        return handles.array_of(apply(indexing.GETITEM, x._tensor(), mask._tensor(), pattern=(OPERAND,)))
+        chosen = mask._tensor()
+        items = apply(indexing.GETITEM, x._tensor(), chosen, pattern=(OPERAND,))
+        if current_trace() is None:
+            reading.share_length(items._value, chosen._value)
+        return handles.array_of(items)
     x, pattern, indices = _split(x, key, keeps_masks=False)
     return calls.call(catalog.function("getitem"), (x, *indices), {"pattern": pattern})
 
 
 def setitem(x: Handle, key: Any, value: Any) -> None:
-    handles.prepare_write(x)
     if type(value) in (list, tuple) and host.has_arrays(value):
         value = calls.call(catalog.function("array"), (value, x._spec.dtype), {})
-    key = _normalized(x, key)
-    if _BASIC.issuperset(map(type, key)):
-        target = x._layout[key if ... in key else (*key, ...)]
-        if not target.ndim and ... not in key and (type(value) in (list, tuple) or getattr(value, "ndim", 0) > 0):
-            raise ValueError("setting an array element with a sequence.")
-        writes.assign(view_of(x, target), value)
+    if type(key) is not slice:
+        if type(key) is not tuple or not _BASIC.issuperset(map(type, key)):
+            key = _normalized(x, key)
+            if not _BASIC.issuperset(map(type, key)):
+                _assign_selected(x, key, value)
+                return
+        if (not key or type(key[0]) is int) and _is_item(x, key):
+            if type(value) in (list, tuple) or getattr(value, "ndim", 0) > 0:
+                raise ValueError("setting an array element with a sequence.")
+            key += (...,)
+    view = view_of(x, x._layout[key])
+    # `a[s] += b` ends by assigning a view to itself.
+    if isinstance(value, Handle) and value._cell is view._cell and layouts.are_alike(value._stand_in, view._stand_in):
+        handles.prepare_write(view)
     else:
-        x, pattern, indices = _split(x, key, keeps_masks=True)
-        writes.assign(x, value, pattern, [index._tensor() if isinstance(index, Handle) else index for index in indices])
+        writes.assign(view, value)
+
+
+def _assign_selected(x: Handle, key: tuple[Any, ...], value: Any) -> None:
+    handles.prepare_write(x)
+    x, pattern, indices = _split(x, key, keeps_masks=True)
+    writes.assign_at(x, value, pattern, [each._tensor() if isinstance(each, Handle) else each for each in indices])
 
 
 def _normalized(x: Handle, key: Any) -> tuple[Any, ...]:
@@ -143,7 +172,8 @@ def _split(x: Handle, key: tuple[Any, ...], *, keeps_masks: bool) -> tuple[Handl
             operands = [item] if keeps_masks and isinstance(item, Handle) else list(nonzero(item))
         pattern += [OPERAND] * len(operands)
         indices += [
-            handles.uploaded(index.astype(np.intp)) if isinstance(index, np.ndarray) else index for index in operands
+            handles.uploaded(index.astype(np.intp, copy=False)) if isinstance(index, np.ndarray) else index
+            for index in operands
         ]
         axis += len(shape) - used if item is ... else _width(item)
     if any(part != slice(None) for part in slices):

@@ -17,7 +17,7 @@ from eagre.devices.protocol.specs import Spec
 StandIn: TypeAlias = Any
 
 _MIN_BITS = 20
-_origins: dict[int, int] = {}  # each mapping's address, by the id of the array around it
+origins: dict[int, int] = {}  # each mapping's address, by the id of the array around it
 
 
 @cache
@@ -27,7 +27,7 @@ def _zeros(bits: int) -> Any:
     # It claims to be writable, so that NumPy tells which of its views are not.
     interface = {"data": (origin, False), "shape": (1 << bits,), "typestr": "|u1", "version": 3}
     zeros = np.asarray(SimpleNamespace(__array_interface__=interface, mapping=mapping))
-    _origins[id(zeros)] = origin
+    origins[id(zeros)] = origin
     return zeros
 
 
@@ -38,7 +38,12 @@ def dense(spec: Spec) -> StandIn:
 
 
 def offset_of(stand_in: StandIn) -> int:
-    return address(stand_in) - _origins[id(stand_in.base)]
+    return address(stand_in) - origins[id(stand_in.base)]
+
+
+def are_alike(a: StandIn, b: StandIn) -> bool:
+    """Whether two views of one value see the same items in the same places."""
+    return address(a) == address(b) and (a.dtype, a.shape, a.strides) == (b.dtype, b.shape, b.strides)
 
 
 def beside(origin: StandIn, dtype: Any, shape: Any, strides: Any, distance: int, *, writeable: bool) -> StandIn:
@@ -47,9 +52,3 @@ def beside(origin: StandIn, dtype: Any, shape: Any, strides: Any, distance: int,
     stand_in = np.ndarray(shape, dtype, origin.base, offset, strides)
     stand_in.setflags(write=writeable)
     return stand_in
-
-
-def extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
-    """The first byte that a view covers and the byte after its last, counted from its first item."""
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + itemsize

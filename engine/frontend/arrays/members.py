@@ -29,8 +29,7 @@ def _operator(name: str) -> Method:
 
 def _operators(name: str) -> tuple[Method, Method]:
     """An operator and its reflection."""
-    op = OPS[name]
-    return _operator(name), lambda self, other, /: apply_operator(op, other, self)
+    return _operator(name), dispatcher(ufuncs.OF_OPERATORS, OPS[name], reflected=True)
 
 
 def method(name: str) -> Method:
@@ -109,6 +108,8 @@ class Members(Handle):
         return apply_operator(OPS["bitwise_invert"], self)
 
     def __pow__(self, other: Any, /) -> Any:
+        if type(other) is int and other == 2 and not self._is_scalar:  # the usual shortcut, without its search
+            return apply_operator(OPS["square"], self)
         return power(self, other)
 
     def __rpow__(self, other: Any, /) -> Any:

@@ -84,4 +84,6 @@ class scalar(Members):
 
 
 scalar.__module__ = "eagre.numpy"
-handles.classes.scalar = ufuncs.OF_OPERATORS.scalar_result = ufuncs.OF_UFUNCS.scalar_result = scalar
+handles.classes.scalar = handles.OF_ITEMS.scalar_result = ufuncs.OF_OPERATORS.scalar_result = (
+    ufuncs.OF_UFUNCS.scalar_result
+) = scalar

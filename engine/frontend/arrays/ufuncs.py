@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -11,11 +12,12 @@ import numpy as np
 
 from eagre.devices.kernels.elementwise import UFUNCS, ufunc_result
 from eagre.devices.protocol.dtypes import WEAK_TYPES
-from eagre.devices.protocol.numpy_calls import Order, is_held, order_of
+from eagre.devices.protocol.numpy_calls import Layout, Order, is_held, order_of
+from eagre.devices.protocol.specs import Spec
 from eagre.engine.base.op import Op
 from eagre.engine.base.ufuncs import OPS
-from eagre.engine.core.dispatch import Handles, apply, dispatcher
-from eagre.engine.core.planning import NoOperand
+from eagre.engine.core.dispatch import Handles, apply_in_full, dispatcher
+from eagre.engine.core.planning import Alias, Arrange, NoOperand
 from eagre.engine.core.tensor import Tensor
 from eagre.engine.frontend.arrays import calls, catalog, handles, host, writes
 from eagre.engine.frontend.arrays.handles import Handle, HostOnly
@@ -30,8 +32,7 @@ class _Loop(NamedTuple):
 
     is_op: bool  # the tensors' op does just that
     order: Order  # of the result
-    integers: tuple[Any, ...]  # for each operand, the narrow type that it must fit, if it is a Python integer
-    unboxed: tuple[bool, ...]  # whether it is a NumPy scalar that a Python number can stand for
+    converters: tuple[Callable[[Any], Any] | None, ...]  # for each scalar that needs one, to become a Python number
 
 
 def _signature(x: Any) -> Any:
@@ -45,52 +46,65 @@ def _signature(x: Any) -> Any:
 @lru_cache(maxsize=4096)
 def _loop(ufunc: np.ufunc, *signatures: Any) -> _Loop:
     """Raises NumPy's errors for the dtypes and shapes."""
-    arrays = {at: x for at, x in enumerate(signatures) if not isinstance(x, type)}
-    shapes = [tuple(1 if size is None else size for size in x[1]) for x in arrays.values()]
-    types: tuple[Any, ...] = tuple(
-        x if x in WEAK_TYPES else np.dtype(x) if isinstance(x, type) else x[0] for x in signatures
-    )
+    arrays = [x for x in signatures if not isinstance(x, type)]
+    is_op, converters = _typing(ufunc, *[x if isinstance(x, type) else x[0] for x in signatures])
+    shapes = [x[1] for x in arrays]
+    if len({*shapes} - {()}) > 1:
+        shapes = [tuple(1 if size is None else size for size in shape) for shape in shapes]
+        try:
+            np.broadcast_shapes(*shapes)
+        except ValueError:
+            shown = "".join(f"{each} ".replace(", ", ",") for each in shapes)
+            raise ValueError(f"operands could not be broadcast together with shapes {shown}") from None
+    is_c_order = all([len(x) == 2 or len(x[1]) < 2 for x in arrays])  # noqa: C419
+    return _Loop(is_op, None if is_c_order else _order(*map(_outline, arrays)), converters)
+
+
+@lru_cache(maxsize=None, typed=True)  # since a dtype equals its class
+def _typing(ufunc: np.ufunc, *signatures: Any) -> tuple[bool, tuple[Any, ...]]:
+    """Of `_Loop`, what depends only on the arrays' dtypes and the scalars' classes."""
+    types: tuple[Any, ...] = tuple(x if isinstance(x, type) and x in WEAK_TYPES else np.dtype(x) for x in signatures)
     dtypes = _resolved(ufunc, types)
-    try:
-        shape = np.broadcast_shapes(*shapes)
-    except ValueError:
-        shown = "".join(f"{each} ".replace(", ", ",") for each in shapes)
-        raise ValueError(f"operands could not be broadcast together with shapes {shown}") from None
     weak: list[Any] = [
         type(x(1).item()) if isinstance(x, type) and x not in WEAK_TYPES else t
         for x, t in zip(signatures, types, strict=True)
     ]
     unboxes = _resolved(ufunc, tuple(weak)) == dtypes
-    unboxed = tuple(unboxes and a is not b for a, b in zip(weak, types, strict=True))
     op = _OPS[ufunc]
-    is_op = all(x[0].name in UFUNCS[op.name] for x in arrays.values()) and all(
-        t.name in UFUNCS[op.name] for t in dtypes[:-1]
-    )
+    is_op = all(x.name in UFUNCS[op.name] for x in (*signatures, *dtypes[:-1]) if not isinstance(x, type))
     is_op = is_op and ufunc_result(op.name, tuple(weak) if unboxes else types, 64)[0] == dtypes[-1]
-    integers = tuple(
-        dtype.type if x is int and dtype.kind in "iu" and dtype != np.int64 and dtypes[-1].kind != "b" else None
-        for x, dtype in zip(signatures, dtypes, strict=False)
-    )
-    return _Loop(is_op, _order(len(shape), list(arrays.values())), integers, unboxed)
+    converters = [python if unboxes and python is not own else None for python, own in zip(weak, types, strict=True)]
+    for at, (x, dtype) in enumerate(zip(signatures, dtypes, strict=False)):
+        if x is int and dtype.kind in "iu" and dtype != np.int64 and dtypes[-1].kind != "b":
+            converters[at] = partial(_fitting, dtype.type)
+    return is_op, tuple(converters)
+
+
+def _fitting(narrow: type, number: int) -> int:
+    narrow(number)  # raises if it does not fit
+    return number
 
 
 def _resolved(ufunc: np.ufunc, types: tuple[Any, ...]) -> tuple[Any, ...]:
     return ufunc.resolve_dtypes((*(np.dtype(bool) if t is bool else t for t in types), None))
 
 
-def _order(rank: int, arrays: Sequence[Any]) -> Order:
-    """NumPy lays a result out like its operands. Arrays of two items along each axis are enough to ask it."""
-    if rank < 2 or all(len(x) == 2 for x in arrays):
-        return None
-    probes = []
-    for _, shape, *strides in arrays:
-        small = tuple(min(2 if size is None else size, 2) for size in shape)
-        if not strides:
-            probes.append(np.zeros(small, bool))
-            continue
-        widths = sorted({0, *map(abs, strides[0])})
-        ranked = [(1 << widths.index(abs(stride))) // 2 for stride in strides[0]]
-        probes.append(np.ndarray(small, bool, bytes(sum(ranked) + 1), 0, ranked))
+def _outline(signature: Any) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """A shape of at most two items along each axis, and strides in the same order as a view's."""
+    small = tuple([min(2 if size is None else size, 2) for size in signature[1]])
+    if len(signature) == 2:
+        return small, None
+    widths = sorted({0, *map(abs, signature[2])})
+    return small, tuple([(1 << widths.index(abs(stride))) // 2 for stride in signature[2]])
+
+
+@lru_cache(maxsize=1024)
+def _order(*outlines: tuple[tuple[int, ...], tuple[int, ...] | None]) -> Order:
+    """NumPy lays a result out like its operands, and their outlines are enough to ask it."""
+    probes = [
+        np.zeros(shape, bool) if strides is None else np.ndarray(shape, bool, bytes(sum(strides) + 1), 0, strides)
+        for shape, strides in outlines
+    ]
     return order_of(np.nditer([*probes, None], ["zerosize_ok"]).operands[-1])
 
 
@@ -110,37 +124,80 @@ def _operand(x: Any) -> Any:
     raise HostOnly
 
 
-def _computed(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
-    inputs = [_operand(x) for x in inputs]
+@cache
+def _on_views(op: Op) -> Op:
+    """The same op, with the attribute `layouts`, and an offset for each operand after them all."""
+
+    def rule(*inputs: Spec, layouts: tuple[Layout | None, ...], precision: int) -> Any:
+        specs = [Spec(*layout[:2]) if layout else x for x, layout in zip(inputs, layouts, strict=False)]
+        return op.rule(*specs, precision=precision)
+
+    return replace(op, rule=rule)
+
+
+def _computed(ufunc: np.ufunc, given: Sequence[Any], frame: FrameType, key: Any) -> Any:
+    """`key` is the one under which dispatch found no plan, or `None` under an interpreter."""
+    inputs = [_operand(x) for x in given]
     loop = _loop(ufunc, *map(_signature, inputs))
     if not loop.is_op or current_scope.get().synchronous:  # the generic op can report floating-point errors
         return calls.on_device(catalog.function(ufunc.__name__), tuple(inputs), {}, [])
-    attrs: dict[str, Any] = dict(_PRECISION)
+    # An op is placed by its values' dtypes, and they all move to its device, so some views need an op of their own.
+    kinds = [(x._spec.dtype, handles.cell_of(x)._value.kind) for x in inputs if isinstance(x, Handle)]
+    takes_views = (
+        key is not None
+        and bool(kinds)
+        and all(kind.spec.dtype == own and kind.queue is kinds[0][1].queue for own, kind in kinds)
+    )
+    is_direct = takes_views and loop.order is None and all(map(operator.is_, given, inputs))
+    layouts: list[Layout | None] = [None] * len(inputs)
+    offsets = [0] * len(inputs)
     for at, x in enumerate(inputs):
         if isinstance(x, Handle):
             if (order := loop.order) is not None:
                 x = handles.view_of(x, x._layout[(None,) * (len(order) - x._layout.ndim) + (...,)].transpose(order))
-            inputs[at] = handles.tensor_of(x)
-        elif loop.unboxed[at]:
-            inputs[at] = x.item()
-        elif loop.integers[at] is not None:
-            loop.integers[at](x)  # raises if it does not fit
-            attrs["device"] = None  # hides the plan from dispatch, which would skip that check
-    result = apply(_OPS[ufunc], *inputs, **attrs)
+            if takes_views and x._cell is not None and not handles.sees_all(x):
+                (layouts[at], offsets[at]), inputs[at] = handles.geometry(x), x._whole()
+            else:
+                inputs[at] = handles.tensor_of(x)
+        elif (convert := loop.converters[at]) is not None:
+            inputs[at] = convert(x)
+        elif type(x) not in WEAK_TYPES:
+            is_direct = False
+    op, attrs, has_views = _OPS[ufunc], dict[str, Any](_PRECISION), any(layouts)
+    if has_views:
+        op, attrs["layouts"] = _on_views(op), tuple(layouts)
+        inputs += offsets
+    attrs["device"] = None  # hides the plan from dispatch, which must find only the alias
+    alias = Alias(key, _arrangement(loop.converters, has_views)) if is_direct else None
+    result = apply_in_full(op, tuple(inputs), attrs, frame, alias)
     return handles.array_of(result, loop.order) if result._spec.shape else handles.scalar_of(result)
 
 
-def _in_full(is_operator: bool, op: Op, first: Any, second: Any, others: Any, attrs: Any, frame: FrameType) -> Any:
+def _arrangement(converters: Sequence[Any], has_views: bool) -> Arrange | None:
+    if len(converters) == 1:
+        return (lambda a, _, offset, __: (a, offset)) if has_views else None
+    if not any(converters):
+        return (lambda *all: all) if has_views else None
+    first, second = converters
+    count = 4 if has_views else 2
+    return lambda a, b, *offsets: (first(a) if first else a, second(b) if second else b, *offsets)[:count]
+
+
+def _in_full(
+    is_operator: bool, op: Op, first: Any, second: Any, others: Any, attrs: Any, frame: FrameType, key: Any
+) -> Any:
     ufunc, inputs = getattr(np, op.name), (first,) if type(second) is NoOperand else (first, second)
     kinds = {*map(type, inputs)}
     repeats = is_operator and op.name == "multiply" and handles.classes.scalar in kinds and kinds & {list, tuple}
     if (isinstance(first, Handle) or host.has_arrays(inputs)) and not repeats:
         with suppress(HostOnly):
-            return _computed(ufunc, inputs)
+            return _computed(ufunc, inputs, frame, key)
     return host.call(OPERATORS[ufunc] if is_operator else ufunc, inputs, {})
 
 
-OF_OPERATORS, OF_UFUNCS = (Handles(partial(_in_full, flag), _PRECISION, Handle) for flag in (True, False))
+OF_OPERATORS, OF_UFUNCS = (
+    Handles(partial(_in_full, flag), _PRECISION, handles.locate, Handle) for flag in (True, False)
+)
 apply_operator, _apply_ufunc = dispatcher(OF_OPERATORS), dispatcher(OF_UFUNCS)
 
 # With an operand that stays on the host, such as a pandas series, NumPy's own operator decides whose method runs.
@@ -177,7 +234,8 @@ def call_into(ufunc: np.ufunc, inputs: Sequence[Any], out: Any) -> Any:
             if cell is out and result._cell is None and ours == theirs and None not in ours.shape:
                 handles.replace(cell, handles.current(result))
                 return out
-            if out._layout.shape == result._layout.shape and np.can_cast(theirs.dtype, ours.dtype, "same_kind"):
+            is_alike = ours == theirs and None not in ours.shape
+            if is_alike or (out.shape == result.shape and np.can_cast(theirs.dtype, ours.dtype, "same_kind")):  # type: ignore[attr-defined]
                 writes.assign(out, result)
                 return out
     return calls.call(catalog.function(ufunc.__name__), tuple(inputs), {"out": out})
@@ -207,7 +265,7 @@ class Ufunc:
         if name not in ("accumulate", "at", "outer", "reduce", "reduceat"):
             return member
         function = catalog.function(f"{self.__name__}.{name}")
-        return lambda *args, **kwargs: calls.call(function, args, kwargs)
+        return vars(self).setdefault(name, lambda *args, **kwargs: calls.call(function, args, kwargs))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -231,6 +289,8 @@ wrapped = cache(Ufunc)
 
 def call_for_numpy(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A real ufunc was given one of our arrays."""
+    if method == "__call__" and not kwargs and ufunc in _OPS:  # as when a NumPy scalar is an operator's first operand
+        return _apply_ufunc(_OPS[ufunc], *inputs)
     if getattr(np, ufunc.__name__, None) is ufunc:
         return getattr(wrapped(ufunc), method)(*inputs, **kwargs)
     written = [*kwargs.get("out", ()), *inputs[: method == "at"]]

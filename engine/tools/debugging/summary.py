@@ -11,6 +11,7 @@ from eagre.devices.protocol.names import short_name
 from eagre.engine.base import html
 from eagre.engine.core.provenance import public_name
 from eagre.engine.tools.debugging import text
+from eagre.engine.tools.debugging.fusion import LineFusion, fusion_by_line
 from eagre.engine.tools.debugging.measurements import Measurements
 from eagre.engine.tools.debugging.timeline import draw_timeline
 
@@ -44,9 +45,11 @@ class Fallback(NamedTuple):
 
 
 class Summary:
-    """Prints as tables. `devices`, `lines`, `ops`, `waits` and `fallbacks` have all their rows, the greatest first."""
+    """Prints as tables. `devices`, `lines`, `ops`, `fusion`, `waits` and `fallbacks` have all rows, dearest first."""
 
-    fallbacks: Sequence[Fallback] = ()  # for a pickle that has none
+    # For a pickle that has none.
+    fallbacks: Sequence[Fallback] = ()
+    fusion: Sequence[LineFusion] = ()
 
     def __init__(self, measurements: Measurements) -> None:
         self._measurements = measurements
@@ -59,6 +62,7 @@ class Summary:
         ]
         self.lines = _merged((cost.site, cost) for cost in steps)
         self.ops = _merged((cost.name, cost._replace(site=None)) for cost in steps)
+        self.fusion = fusion_by_line(measurements, [cost.site for cost in self.lines])
         self.waits = _merged(
             (key, Cost(key[0], count, duration / 1e9, key[1]))
             for key, (count, duration) in measurements.wait_totals.items()
@@ -79,6 +83,8 @@ class Summary:
                 for name, runs, seconds, site in costs[:_SHOWN]
             ]
             lines += ["", *text.aligned([header, *rows], numeric={0, 1, 2}), *_rest(costs)]
+        if fusion := self._fusion_table():
+            lines += ["", *text.aligned(fusion, numeric={0, 1, 2})]
         notes = list(self._notes())
         return "\n".join([*lines, *[""] * bool(notes), *notes])
 
@@ -95,6 +101,8 @@ class Summary:
             columns = 5 if header[-1] else 4
             parts.append(html.table(header[:columns], (row[:columns] for row in rows), numeric={0, 2}))
             parts += map(html.muted, _rest(costs))
+        if fusion := self._fusion_table():
+            parts.append(html.table(fusion[0], fusion[1:], numeric={0, 1, 2}))
         return html.document(*parts, *(html.tag("div", html.muted(note)) for note in self._notes()))
 
     def _headline(self) -> str:
@@ -121,6 +129,12 @@ class Summary:
             (("waited", "share", "times", "in", "line"), self.waits),
         ]
         return [(header, costs) for header, costs in tables if costs]
+
+    def _fusion_table(self) -> list[tuple[str, ...]]:
+        rows = [
+            (*(f"{count:,}" for count in row[1:4]), text.location(row.site), row.reason) for row in self.fusion[:_SHOWN]
+        ]
+        return rows and [("compiled", "in blocks", "singly", "ops of the line", "why not all compiled"), *rows]
 
     def _notes(self) -> Iterator[str]:
         for path, reason, site, times in self.fallbacks[:_SHOWN]:

@@ -60,7 +60,7 @@ class GuestLink(SchedulerLink):
 
 class GuestDeviceManager(DeviceManager):
     def __init__(self, sender: Sender, scheduler: SchedulerLink, cluster: "GuestCluster") -> None:
-        super().__init__(sender, scheduler, None)
+        super().__init__(sender, scheduler, Options())
         self._cluster = cluster
         self._epochs: dict[str, int] = {}  # as the owner counts them, of the processes last used
         self.losses: dict[DeviceQueue, Failure] = {}

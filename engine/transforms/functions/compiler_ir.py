@@ -5,9 +5,10 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from eagre.devices.backends.compiler.cpu_source import cpu_source
 from eagre.devices.backends.compiler.cuda_source import cuda_source
+from eagre.devices.backends.compiler.llvm_source import llvm_source
 from eagre.devices.backends.compiler.loops import Loop
+from eagre.devices.execution import jit
 from eagre.devices.execution.buffers import assign_buffers
 from eagre.devices.protocol.instructions import Role
 from eagre.devices.protocol.programs import FUSED, Program
@@ -59,7 +60,9 @@ def _program(program: Program, name: str, *, gpu: bool = False) -> Computation:
         pairs = [(role is Role.VALUE, x) for role, x in zip(step.roles, operands, strict=True)]
         line = _line(id, step.op, pairs, step.attrs, step.outputs, f" in buffer {holders[id]}")
         if step.op == FUSED:
-            line = line._replace(detail=line.detail + (cuda_source if gpu else cpu_source)(Loop(step.attrs["body"])))
+            loop = Loop.of(step.attrs["body"])
+            source = cuda_source(loop.structure, loop.reduction) if gpu else llvm_source(loop.structure)
+            line = line._replace(detail=line.detail + source)
         lines.append(line)
     return Computation(name, lines, list(program.outputs), [spec.nbytes for spec in buffers])
 
@@ -72,7 +75,9 @@ def _optimized(executable: Executable) -> Iterator[Computation]:
         else:
             queue = stage.beside.queue
             real_gpu = queue.is_gpu and not runtime.devices[queue.device].simulated
-            yield _program(stage.program, f"{stage.program.name} on {queue.device}", gpu=real_gpu)
+            shows_groups = executable.placement.flow.jit_compile and not queue.is_gpu
+            program = jit.fuse(stage.program, lambda element: True) if shows_groups else stage.program
+            yield _program(program, f"{program.name} on {queue.device}", gpu=real_gpu)
 
 
 def _text(computations: list[Computation]) -> str:

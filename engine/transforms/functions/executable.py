@@ -1,9 +1,6 @@
 """Calls a graph: as programs on devices or, under a trace or a gradient, op by op."""
 
-import importlib.util
-import warnings
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from eagre.devices.protocol import pickling
@@ -116,17 +113,12 @@ def _is_impure(program: Program) -> bool:
 
 
 def _compiled(segment: ProgramSegment) -> ProgramSegment:
-    from eagre.devices.execution.grouping import fuse
+    """A CPU finds its own groups, as for any program. A GPU's may round differently, so they are fixed here."""
+    from eagre.devices.backends.compiler.cuda_source import can_write
+    from eagre.devices.execution import jit
 
-    if not segment.beside.queue.is_gpu:
-        _warn_without_numba()
-    return segment._replace(program=fuse(segment.program))
-
-
-@cache
-def _warn_without_numba() -> None:
-    if importlib.util.find_spec("numba") is None:
-        warnings.warn("jit_compile=True compiles nothing for a CPU without Numba: install eagre[jit]", stacklevel=2)
+    program = jit.multiply_powers(segment.program)
+    return segment._replace(program=jit.fuse(program, can_write) if segment.beside.queue.is_gpu else program)
 
 
 def executable_for(context: Context, flow: Dataflow, inputs: Sequence[Any]) -> Executable:

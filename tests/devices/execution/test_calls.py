@@ -73,7 +73,7 @@ def test_a_failure_names_its_op_and_the_next_call_succeeds():
 def test_a_program_is_cancelled_between_two_ops(monkeypatch):
     x, asked, device = square(0), [], Device()
     monkeypatch.setattr(device.executor, "_is_cancelled", lambda id: asked.append(None) or len(asked) > 2)
-    (failure,) = call(device, trace(lambda xp, x: xp.tanh(xp.tanh(xp.tanh(x))), x), x)
+    (failure,) = call(device, trace(lambda xp, x: xp.erf(xp.erf(xp.erf(x))), x), x)
     assert (failure.error_type, failure.site.lineno) == (errors.CancelledError, 2)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from device_programs import MAKERS, Device, entries_of, op_by_op, square, trace
 
-from eagre.devices.execution.pipeline import Group, Pipeline, Task
+from eagre.devices.execution.pipeline import Pipeline
+from eagre.devices.execution.regions import Run, Task
 from eagre.devices.protocol import errors
 from eagre.devices.protocol.instructions import Role
 
@@ -26,7 +27,7 @@ def outcomes(monkeypatch):
 
     def spy(*args):
         plan = plan_batch(*args)
-        found.extend(type(entry) is Group or (type(entry) is Task and bool(entry.donors)) for entry in plan)
+        found.extend(type(entry) is Run or (type(entry) is Task and bool(entry.donors)) for entry in plan)
         return plan
 
     monkeypatch.setattr(Pipeline, "plan_batch", spy)

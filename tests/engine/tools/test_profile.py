@@ -81,9 +81,9 @@ def test_a_fast_path_that_gives_up_is_counted_with_its_reason_and_line():
     step, where = eg.function(lambda x: eg.tanh(x) * 2 + 1), line()
     with eg.profile() as profile:
         results = [step(x) for _ in range(3)]
-    (fallback,) = [row for row in profile.summary().fallbacks if row.path == "blocks"]
+    (fallback,) = [row for row in profile.summary().fallbacks if row.path == "loop"]
     assert (fallback.times, fallback.site.lineno, "not contiguous" in fallback.reason) == (3, where, True)
-    assert f"'blocks' gave up 3 times at test_profile.py:{where}: an operand" in profile.summary()
+    assert f"'loop' gave up 3 times at test_profile.py:{where}: an operand" in profile.summary()
     assert runs(profile.summary().ops) == dict.fromkeys(("function call", "tanh", "multiply", "add"), 3)
     assert_same(results[2], np.tanh(np.ones((1024, 1024), np.float32).T) * 2 + 1)
 
@@ -132,7 +132,7 @@ def test_the_trace_has_the_ops_nested_in_calls_with_memory_transfers_and_waits(c
     assert (counter("host_to_device"), counter("device_to_device")) == ([0, 4000], [0, 4])
     assert second.transfers["device_to_host"] == {"count": 1, "bytes": 4}
     page = ElementTree.fromstring(profile._repr_html_().replace("&ensp;", " ").replace("&emsp;", " "))
-    assert (len(page.findall(".//table")), page.findall(".//b")) == (4, [])
+    assert (len(page.findall(".//table")), page.findall(".//b")) == (5, [])
     assert page.findall(".//svg/rect")
 
 
