@@ -5,7 +5,6 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eagre.devices.protocol import variants
@@ -132,7 +131,7 @@ class DeviceQueue:
         self.forgotten: list[str] = []  # kernels whose ops are gone
         self.entries: list[Any] = []  # the next batch
         self.writes: set[bytes] = set()  # the codes of some steps that end a statement; any thread may add one
-        self._cut_step: bytes | None = None
+        self._last_step: bytes | None = None
         self.held: int | None = None  # how many of those the last batch left behind
         self.bundled = 0  # the number of entries inside its bundles
         self.imports: dict[int, Transfer] = {}  # the transfers that go with it, by output id
@@ -184,19 +183,19 @@ class DeviceQueue:
     def take_unfinished_round(self) -> list[Entry]:
         """Removes and gives the entries from a good place on, if their second half has one.
 
-        That is the step at which the last batch was cut, else the one after a write, else one that repeats.
+        That is after the step that ended the last batch, else after a write, else after a step that repeats.
         """
         entries = self.entries
         if self.imports or self.bundled:
             return []
         places = [at for at in range(len(entries) - 1, len(entries) // 2, -1)[:_MAX_HELD] if type(entries[at]) is tuple]
-        steps = [entries[at][STEP] for at in places]  # the last comes first
-        if self._cut_step not in steps:
-            after_writes = (step for step, before in pairwise(steps) if before in self.writes)
-            self._cut_step = next(after_writes, None) or (steps[0] if steps and steps.count(steps[0]) > 1 else None)
-            if self._cut_step is None:
+        steps = [entries[at][STEP] for at in places[1:]]  # of the record before each place; the last comes first
+        if self._last_step not in steps:
+            repeated = steps[0] if steps and steps.count(steps[0]) > 1 else None
+            self._last_step = next(filter(self.writes.__contains__, steps), repeated)
+            if self._last_step is None:
                 return []
-        at = places[steps.index(self._cut_step)]
+        at = places[steps.index(self._last_step)]
         rest, entries[at:] = entries[at:], []
         return rest
 

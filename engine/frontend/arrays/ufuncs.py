@@ -143,11 +143,8 @@ def _computed(ufunc: np.ufunc, given: Sequence[Any], frame: FrameType, key: Any)
         return calls.on_device(catalog.function(ufunc.__name__), tuple(inputs), {}, [])
     # An op is placed by its values' dtypes, and they all move to its device, so some views need an op of their own.
     kinds = [(x._spec.dtype, handles.cell_of(x)._value.kind) for x in inputs if isinstance(x, Handle)]
-    takes_views = (
-        key is not None
-        and bool(kinds)
-        and all(kind.spec.dtype == own and kind.queue is kinds[0][1].queue for own, kind in kinds)
-    )
+    are_plain = all(kind.spec.dtype == dtype for dtype, kind in kinds) and len({kind.queue for _, kind in kinds}) == 1
+    takes_views = key is not None and are_plain
     is_direct = takes_views and loop.order is None and all(map(operator.is_, given, inputs))
     layouts: list[Layout | None] = [None] * len(inputs)
     offsets = [0] * len(inputs)
