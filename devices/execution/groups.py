@@ -28,7 +28,7 @@ _Call: TypeAlias = tuple[Backend, Picker, Picker, Picker, Any]  # what gives its
 
 _layout_of = attrgetter("dtype", "shape", "strides", "__class__")
 _CAPACITY = 16
-_LEAST_SECONDS = 3e-5  # that a loop without code costs, since it also keeps those beside it from running in one go
+_APART_SECONDS = 3e-5  # that a loop costs more in a group of its own
 
 
 class Bound(NamedTuple):
@@ -199,7 +199,7 @@ class _Sequence:
         self._plans: dict[tuple[Any, ...], _Buffers] = {}
 
     def choose(self) -> list[Backend] | str:
-        least = _LEAST_SECONDS * (len(self._members) > 1)
+        least = _APART_SECONDS * (len(self._members) - 1)  # a loop without code keeps the others from running in one go
         chosen: list[Any] = [
             variant.choose(max(member.fusion.seconds, least))
             for variant, member in zip(self._variants, self._members, strict=True)
