@@ -41,7 +41,7 @@ class Blocks:
         loop, workers = self._loop, self._workers
         if (reduced := loop.structure.reduced) is not None:
             if self._calls:
-                raise Unsupported("only a compiled loop ends in a reduction", [-1])
+                raise Unsupported("a reduction joins a loop only once that is compiled", [-1])
             items = arrays[loop.structure.slots[reduced].position].reshape(-1)
             return partial(reduce_blocks, loop, lambda start, stop: items[start:stop], arrays[-1], workers)
         scalars = loop.scalars(numbers)

@@ -1,5 +1,6 @@
 """Runs one client's batches and programs: as the pipeline plans them, and on the interpreter where that cannot be."""
 
+import struct
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -91,10 +92,7 @@ class Executor(Interpreter):
                 raise Unsupported("an input is in host memory")
             bound = group.bind(store, row, ids, inputs, self.recorder is not None)
         except Exception as error:
-            has_failed = any(x is None or type(x) is Failure for x in inputs)
-            bound = (
-                "an input failed" if has_failed else str(error) if type(error) is Unsupported else type(error).__name__
-            )
+            bound = _reason(error, inputs)
             single = getattr(error, "members", ())
             if len(group.parts) == 1:  # else each of its loops gets a try of its own
                 self._count_fallback(group.path, bound, group.parts[0][0])
@@ -161,3 +159,12 @@ class Executor(Interpreter):
         if self.failures:
             failure, self.failures = self.failures[0], []
             raise FailedInside(failure)
+
+
+def _reason(error: Exception, inputs: Sequence[Any]) -> str:
+    """Why a group could not be bound, for a profile."""
+    if any(x is None or type(x) is Failure for x in inputs):
+        return "an input failed"
+    if isinstance(error, struct.error | OverflowError):
+        return "a Python number does not fit the dtype"
+    return str(error) if type(error) is Unsupported else type(error).__name__

@@ -57,7 +57,10 @@ class Variant:
         self.loop, self._hardware = loop, hardware
         self._code, self._blocks = hardware.code(loop), hardware.blocks(loop)
         self.final = None if self._code else self._blocks  # its back end, once no better one can come
-        self._obstacle = ""  # why its code is of no use to it
+        # Why it will never run compiled.
+        self._obstacle = (
+            "" if self._code else "a reduction alone needs no code" if hardware.compiler else "the compiler is off"
+        )
         slots = loop.structure.slots
         layouts = [(slot.dtype, tuple(loop.sizes), each) for slot, each in zip(slots, loop.strides, strict=True)]
         reads = [
@@ -73,16 +76,19 @@ class Variant:
     def choose(self, seconds: float) -> Backend | str:
         """Its best back end for now, or why it has none. `seconds` is what running without compiled code costs."""
         code = self._code
-        if code is None:
-            return self._blocks or "the compiler is off"
-        if code.function is None:
+        if code is not None and code.function is None:
             code.spend(seconds)
-        elif not (self.final or self._obstacle):
+        elif code is not None and not (self.final or self._obstacle):
             try:
                 self.final = self._hardware.kernel(self.loop, code.function)
             except Unsupported as error:
                 self.final, self._obstacle = self._blocks, str(error)
-        return self.final or self._blocks or self._obstacle or code.obstacle
+        return self.final or self._blocks or self.obstacle
+
+    @property
+    def obstacle(self) -> str:
+        """Why it does not run compiled, if it does not."""
+        return self._obstacle or (self._code.obstacle if self._code and not self.final else "")
 
     def overlaps(self, offsets: Sequence[int]) -> bool:
         """Whether a write in place would change an item that the loop also reads in another place."""

@@ -39,6 +39,7 @@ class Bound(NamedTuple):
     arrays: Sequence[Any]  # the inputs, and then new buffers
     outputs: Sequence[int]  # which of those hold the outputs
     spare: Sequence[int] = ()  # the new ones that hold none
+    variants: Sequence[Variant] = ()  # of its loops
 
 
 class Group(ABC):
@@ -130,7 +131,7 @@ class LoopGroup(Group):
                     _copy_first, work, inputs[copy.source], inputs[copy.target], copy.layout, row[copy.offset]
                 )
             works.append(work)
-        return Bound(works, backends, inputs, plan.outputs, plan.spare)
+        return Bound(works, backends, inputs, plan.outputs, plan.spare, sequence.variants)
 
 
 def _copy_first(work: Callable[[], None], *details: Any) -> None:
@@ -169,13 +170,13 @@ class _Sequence:
         self._members, self._inputs, self._outputs = members, inputs, outputs
         self._hardware = members[0].fusion.hardware
         self._layouts = known = dict(zip(inputs, layouts, strict=True))
-        self._variants: list[Variant] = []
+        self.variants: list[Variant] = []
         for fusion, _, sources, results, _, _ in members:
-            self._variants.append(fusion.variant(tuple(known[id] for id in sources)))
+            self.variants.append(fusion.variant(tuple(known[id] for id in sources)))
             known |= {
                 id: (*x, dense_strides(x.shape, x.dtype.itemsize)) for id, x in zip(results, fusion.specs, strict=True)
             }
-        loops = [(variant.loop, member.immediates) for variant, member in zip(self._variants, members, strict=True)]
+        loops = [(variant.loop, member.immediates) for variant, member in zip(self.variants, members, strict=True)]
         constants: list[Any] = []  # they follow the row, the first of them last
 
         def place(places: list[int], operand: Any) -> int:
@@ -188,7 +189,7 @@ class _Sequence:
         numbers = [[place(places, x) for x in loop.numbers] for loop, places in loops]
         self.constants = tuple(constants)
         self._offsets, self._numbers = offsets, numbers
-        self._writes = [(at, x, picker(offsets[at])) for at, x in enumerate(self._variants) if x.reads_its_target]
+        self._writes = [(at, x, picker(offsets[at])) for at, x in enumerate(self.variants) if x.reads_its_target]
         self.offsets = picker([at for each in offsets for at in each])
         self._bounds = [each for loop, _ in loops for each in loop.bounds]
         self.checked: Sequence[int] | None = None  # the last offsets, to which `_overlaps` applies
@@ -202,9 +203,9 @@ class _Sequence:
         least = _APART_SECONDS * (len(self._members) - 1)  # a loop without code keeps the others from running in one go
         chosen: list[Any] = [
             variant.choose(max(member.fusion.seconds, least))
-            for variant, member in zip(self._variants, self._members, strict=True)
+            for variant, member in zip(self.variants, self._members, strict=True)
         ]
-        if all(variant.final for variant in self._variants):
+        if all(variant.final for variant in self.variants):
             self.final = chosen
         return next((obstacle for obstacle in chosen if isinstance(obstacle, str)), chosen)
 
@@ -241,7 +242,7 @@ class _Sequence:
         holders = {id: at for at, id in enumerate(self._inputs)}
         free: list[int] = []
         arrays, copies = [], {}
-        for number, (member, variant) in enumerate(zip(self._members, self._variants, strict=True)):
+        for number, (member, variant) in enumerate(zip(self._members, self.variants, strict=True)):
             fusion, loop, sources = member.fusion, variant.loop, [holders[id] for id in member.inputs]
             dying = [at for at, id in enumerate(member.inputs) if id in member.dying]
             usable = [at for at in dying if sources[at] >= count or sources[at] in donated]

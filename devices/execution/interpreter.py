@@ -151,7 +151,9 @@ class Interpreter(ABC):
             if is_free and (undo is None or undo.save(self.hardware, op, operands)):
                 return store.values[id]
         if donors and op.step.op in ("setitem", "write"):  # other ops pass over all items in any case
-            self._count_fallback("in place", "the buffer is shared, or too much of a variable would change", op)
+            self._count_fallback(
+                "in place", "the buffer is shared, was uploaded, or is a variable's of which too much would change", op
+            )
         store.memory.require(op.nbytes)
         return store.memory.allocate(spec)
 

@@ -105,6 +105,9 @@ class Recorder:
 
     def timed_works(self, parts: Sequence[Sequence[Any]], bound: Any) -> Iterator[Any]:
         """Like `timed`, for the works of a group, each of which runs some ops."""
+        for ops, variant in zip(parts, bound.variants, strict=False):
+            if variant.obstacle:
+                self.note_obstacle([ops], (), variant.obstacle)
         for ops, work, backend in zip(parts, bound.works, bound.backends, strict=True):
             self.recording.backends.update((op.code, backend.name) for op in ops)
             with self.span(ops):

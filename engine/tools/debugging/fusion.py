@@ -11,8 +11,6 @@ from eagre.devices.protocol.instructions import Step
 from eagre.engine.core.provenance import public_name
 from eagre.engine.tools.debugging.measurements import Measurements
 
-_IN_BLOCKS = "its loop had no compiled code, or was a reduction alone"
-
 
 class LineFusion(NamedTuple):
     """How many runs of a line's ops took each path."""
@@ -35,7 +33,7 @@ def fusion_by_line(measurements: Measurements, sites: Sequence[Site | None]) -> 
             runs[step.site].update(compiled=compiled, blocked=blocked, singly=count - compiled - blocked)
             cost = duration * (count - compiled) / count
             if count > compiled and cost >= dearest.get(step.site, (0,))[0]:
-                dearest[step.site] = cost, step, recording.obstacles.get(code, _IN_BLOCKS if blocked else None)
+                dearest[step.site] = cost, step, recording.obstacles.get(code)
     reasons = {site: _reason(step, obstacle) for site, (_, step, obstacle) in dearest.items()}
     counted = [(site, runs[site]) for site in sites if site is not None]
     return [LineFusion(site, x["compiled"], x["blocked"], x["singly"], reasons.get(site, "")) for site, x in counted]

@@ -338,7 +338,10 @@ def test_a_kernel_touches_no_byte_beyond_its_items(size, step):
 def test_a_number_that_does_not_fit_is_left_to_numpy():
     small = X.astype("int8")
     for program, x in [(trace(lambda xp, x: (x + 1) > 300, small), small), (trace(lambda xp, x: x * x * 1e300, X), X)]:
-        assert_identical(Device(compiles=True).put(x).call(program)[0], op_by_op(program, x)[0])
+        device = Device(compiles=True).put(x)
+        fallbacks = device.fallbacks()
+        assert_identical(device.call(program)[0], op_by_op(program, x)[0])
+        assert fallbacks() == {("loop", "a Python number does not fit the dtype"): 1}
 
 
 def test_a_kernel_keeps_to_the_memory_limit():

@@ -56,6 +56,9 @@ def test_the_compiler_can_be_turned_off(new_context):
     results, (*_, stencil, _), _ = fusion_of(lambda: relax(np, 200))
     assert_same(results, relax(numpy, 200))
     assert (stencil.compiled, stencil.reason.endswith("the compiler is off")) == (0, True)
+    large = np.ones(1 << 20).wait()
+    _, (row,), _ = fusion_of(lambda: large * large + 1)
+    assert (row.in_blocks, row.reason.endswith("the compiler is off")) == (2, True)
 
 
 def test_the_first_nan_of_a_stencil_names_its_op_and_the_items_that_it_saw():
