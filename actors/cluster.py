@@ -1,6 +1,6 @@
 """All that the engine needs from Ray, behind one narrow interface.
 
-Only a client's sender thread, or a reader that sends inline, calls `Cluster`. Any thread may wait on a `Reply`,
+Only a client's sender thread calls `Cluster`. Any thread may wait on a `Reply`,
 since waiting changes nothing.
 """
 
@@ -14,24 +14,20 @@ from queue import Empty
 from typing import Any
 
 import ray
-from ray._private.ray_constants import OBJECT_METADATA_TYPE_RAW
-from ray._private.worker import global_worker
 from ray.core.generated import gcs_pb2
 
-from eagre.actors import private_ray
-from eagre.actors.borrowed_refs import pack_refs
+from eagre.actors import private_ray, sockets
 from eagre.actors.device import DeviceActor, cause_of
 from eagre.actors.gpu_reservation import Reservation, reserve
 from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, devices_of
 from eagre.actors.scheduler import SchedulerActor
 from eagre.actors.scheduler_state import Event, SchedulerState
-from eagre.actors.signals import deferring_signals
+from eagre.actors.signals import SLICE_SECONDS, deferring_signals
 from eagre.actors.version import __version__
 from eagre.devices.protocol.answers import unpack
+from eagre.devices.protocol.connections import Connection
 from eagre.devices.protocol.errors import FailedPreconditionError, ResourceExhaustedError, UnavailableError
 
-_worker: Any = global_worker
-SLICE_SECONDS = 0.1  # Ctrl-C and other signals take effect only after a wait, so no single wait lasts longer
 SCHEDULER_NAME = "scheduler"
 _NAME_SECONDS = 10
 
@@ -59,27 +55,12 @@ class Reply:
             raise UnavailableError(cause_of(error)) from None
         return unpack(result)
 
-    def get_small(self, timeout: float) -> Any:
-        """The answer if it is small and comes in time, else `None`, and `get` finds out why.
-
-        `ray.get` ends in this call, after checks that add a twentieth to a small op's round trip.
-        """
-        try:
-            ((data, kind, _),) = _worker.core_worker.get_objects([self.ref], int(timeout * 1000))
-        except ray.exceptions.GetTimeoutError:
-            return None
-        return unpack(data.to_pybytes()) if kind == OBJECT_METADATA_TYPE_RAW else None
-
     def done(self, timeout: float = 0) -> bool:
         """Whether the call has ended, in any way. It fetches nothing."""
         if (ref := self.ref) is None:
             return True
         ready, _ = self._cluster.guarded(ray.wait, [ref], timeout=timeout, fetch_local=False)
         return bool(ready)
-
-    def shared_ref(self) -> Any:
-        """The reference, to hand to a user."""
-        return self.ref
 
     def release(self) -> None:
         """Drops the reference, so that Ray can free the result."""
@@ -88,8 +69,6 @@ class Reply:
 
 class Cluster:
     """The actors of one context."""
-
-    sends_at_once = True  # `run` never delays a batch
 
     def __init__(self, session: object, address: str | None = None) -> None:
         self._session = session
@@ -154,7 +133,6 @@ class Cluster:
             cards = [self._reservations[name].card]
         actor = DeviceActor.options(scheduling_strategy=strategy)
         self._devices[name] = actor.remote(__version__, pickle.dumps(options), self._scheduler, cards)
-        self.call(name, "share_cores", info.share)
         return self._devices[name]
 
     def scheduler_is_dead(self) -> bool:
@@ -169,15 +147,22 @@ class Cluster:
         ray.kill(actor)
         return lambda: self.guarded(_is_dead, actor)
 
-    def call(self, device: str, method: str, *args: Any) -> Reply:
-        return Reply(self, getattr(self._devices[device], method).remote(*args))
+    def call(self, device: Any, method: str, *args: Any) -> Reply:
+        """Calls one process of a device, by its handle."""
+        return Reply(self, getattr(device, method).remote(*args))
 
-    def run(self, device: str, payload: bytes, sources: dict[int, Any]) -> Reply:
-        """Sends a batch, as `bytes`, which pass Ray's serializer untouched. Hold `sources` until it has finished."""
-        # `run.remote()` ends in this call, after wrappers that add a twentieth to a small op's round trip.
-        arguments = [payload, pack_refs(sources)] if sources else [payload]
-        call = self._devices[device]._actor_method_call
-        return Reply(self, call("run", arguments, num_returns=1, max_task_retries=0, enable_task_events=False))
+    def connect(self, device: Any, client: str) -> Connection | None:
+        """For a `Dialer`, on a thread of its own. It waits for the process to start."""
+        try:
+            reply = self.guarded(self.call, device, "address", self._here)
+            while not reply.done(SLICE_SECONDS):
+                pass
+            address = reply.get()
+        except FailedPreconditionError:
+            return None
+        except (UnavailableError, Empty) as error:
+            raise ConnectionError(error) from None
+        return address and sockets.connect(address, client)
 
     def put(self, array: Any) -> Any:
         try:
@@ -194,8 +179,8 @@ class Cluster:
         return [known.get(ref, {}).get("object_size") or 0 for ref in refs]
 
     def in_background(self, work: Callable[[], None]) -> None:
-        """For long copies, which must not hold up the sender. They may wait on replies, and `put` if `guarded`."""
-        threading.Thread(target=work, name="eagre-checkpoint", daemon=True).start()
+        """For what must not hold up the sender. It may wait on replies, and make calls that are `guarded`."""
+        threading.Thread(target=work, name="eagre-background", daemon=True).start()
 
     def close(self, reason: str) -> None:
         """Stops the actors, and returns once no other thread is waiting for them inside Ray."""

@@ -40,6 +40,7 @@ class DeviceOptions(NamedTuple):
     loss: Failure | None  # why the values of its earlier processes are lost, if they are
     compiles: bool = True
     cache_folder: str | None = None  # for compiled loops, if not the user's usual one
+    listens: bool = True  # for direct channels
 
 
 NO_START = "it could not start"  # the prefix of a cause of death that a restart would not cure

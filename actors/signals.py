@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+SLICE_SECONDS = 0.1  # Ctrl-C and other signals take effect only after a wait, so no single wait lasts longer
 _NUMBERS = tuple(map(int, signal.valid_signals()))
 _sigaction = ctypes.PyDLL(None).sigaction
 _Action = ctypes.c_uint64 * 64  # room for any system's `struct sigaction`

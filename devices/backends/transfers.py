@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from eagre.devices.memory.allocator import map_pages
 from eagre.devices.protocol import variants
+from eagre.devices.protocol.names import parse_name
 
 if TYPE_CHECKING:  # a client imports this module too, and must start quickly
     from eagre.devices.backends.hardware import Hardware
@@ -14,7 +15,8 @@ if TYPE_CHECKING:  # a client imports this module too, and must start quickly
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = DIRECTIONS = ("host_to_device", "device_to_host", "device_to_device")
 
 
-def direction_between(source_is_gpu: bool, target_is_gpu: bool) -> str:
+def direction_between(source: str, target: str) -> str:
+    source_is_gpu, target_is_gpu = (parse_name(name).type == "GPU" for name in (source, target))
     if source_is_gpu == target_is_gpu:
         return DEVICE_TO_DEVICE
     return HOST_TO_DEVICE if target_is_gpu else DEVICE_TO_HOST

@@ -13,7 +13,7 @@ from eagre.devices.backends.transfers import HOST_TO_DEVICE
 from eagre.devices.execution import undo
 from eagre.devices.execution.calls import Call, CallStopped, FailedInside
 from eagre.devices.execution.groups import Bound, Group, Row
-from eagre.devices.execution.interpreter import Interpreter, Receive, is_text
+from eagre.devices.execution.interpreter import Interpreter, Port, is_text
 from eagre.devices.execution.pipeline import Pipeline, Steps
 from eagre.devices.execution.prepared import Prepared, PreparedSteps
 from eagre.devices.execution.regions import Planned, Run, Task
@@ -28,13 +28,13 @@ class Executor(Interpreter):
         self.pipeline = Pipeline(self.steps)
 
     @np.errstate(all="ignore")
-    def run(self, entries: Sequence[Entry], receive: Receive) -> None:
+    def run(self, entries: Sequence[Entry], port: Port) -> None:
         self.hardware.prepare_thread()
-        self._receive = receive
+        self._port = port
         try:
             self._run(self._plan(entries), self.steps)
         finally:
-            del self._receive  # it holds the batch's imports
+            del self._port  # it holds the batch's imports
 
     def _plan(self, entries: Sequence[Entry]) -> Sequence[Planned]:
         try:

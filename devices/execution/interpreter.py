@@ -4,7 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,18 +19,23 @@ from eagre.devices.memory.usage import LargestValues
 from eagre.devices.protocol import errors
 from eagre.devices.protocol.answers import unpack_export
 from eagre.devices.protocol.failures import Diagnosis, Failure, diagnose
-from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, Record, Step
+from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, SEND, Record, Step
 from eagre.devices.protocol.specs import Spec, spec_of
 
-# Waits for the value of a `receive` op, by output id, for as long as the callback returns false.
-# The last argument names where it comes from.
-Receive = Callable[[int, Callable[[], bool], str], Any]
 _logger = logging.getLogger("eagre")
 _SEVERAL = list, tuple
 
 
+class Port(Protocol):
+    """Where a batch's values leave the device and enter it."""
+
+    def send(self, key: int, data: Any, targets: Sequence[str]) -> None: ...
+
+    def receive(self, record: Record, source: str, is_cancelled: Callable[[], bool]) -> Any: ...
+
+
 class Interpreter(ABC):
-    _receive: Receive
+    _port: Port
 
     def __init__(self, client: str, steps: PreparedSteps, loss: Failure | None) -> None:
         """`loss` stands for every value that died with an earlier epoch of this device."""
@@ -43,7 +48,7 @@ class Interpreter(ABC):
         self.joint_calls = JointCalls()
         self.recorder: Recorder | None = None  # while a profile is open
         self._largest_values = LargestValues(self.store)
-        self._loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
+        self.loss = loss or Failure(client, -1, errors.UnavailableError, "the value is not on its device")
         self._call_is_cancelled: Callable[[], bool] | None = None  # set if it runs the programs of another's op
 
     @abstractmethod
@@ -56,7 +61,7 @@ class Interpreter(ABC):
             self.recorder.recording.fallbacks[path, reason, op.step.site] += 1
 
     def value(self, id: int) -> Any:
-        return self.store.values.get(id, self._loss)
+        return self.store.values.get(id, self.loss)
 
     def outgoing(self, id: int, direction: str) -> Any:
         """A value in the form in which it travels, or a failure."""
@@ -75,7 +80,7 @@ class Interpreter(ABC):
         store, step, first = self.store, op.step, record[OUTPUT]
         operands, sources = list(record[OPERANDS:]), op.sources(record)
         for position in op.positions:
-            operands[position - OPERANDS] = store.values.get(record[position], self._loss)
+            operands[position - OPERANDS] = store.values.get(record[position], self.loss)
         try:
             if self.hardware.has_own_memory:
                 self._bring_together(op, record, operands)
@@ -85,7 +90,9 @@ class Interpreter(ABC):
             elif op.runs_programs:
                 self._run_programs(op, record, operands, donors)
             elif step.op == RECEIVE:
-                self._import(op, first)
+                self._import(op, record)
+            elif step.op == SEND:
+                self._export(op, record)
             elif op.takes_buffer:
                 self._keep(op, first, op.call(*operands, out=self._output(op, operands, donors)), sources)
             else:
@@ -102,7 +109,7 @@ class Interpreter(ABC):
     def _bring_together(self, op: Prepared, record: Record, operands: list[Any]) -> None:
         """On a GPU, copies operands to the side, host or card, on which the op runs."""
         step = op.step
-        if step.op in ("shape", "size"):  # they read no item
+        if step.op in ("shape", "size", SEND):  # they take it from either side
             return
         for position in op.positions[: len(op.positions) - len(step.late)]:
             value, on_host = operands[position - OPERANDS], self.store.is_on_host(record[position])
@@ -127,18 +134,25 @@ class Interpreter(ABC):
     def _is_cancelled(self, id: int) -> bool:
         return id < self.cancel_below or (self._call_is_cancelled is not None and self._call_is_cancelled())
 
-    def _import(self, op: Prepared, id: int) -> None:
-        step, is_upload = op.step, op.step.is_upload  # cancelling work must not lose data
-        data = self._receive(
-            id, lambda: id < self.cancel_below and not is_upload, step.attrs.get("source", "its source")
-        )
+    def _export(self, op: Prepared, record: Record) -> None:
+        if op.targets:
+            key, data = record[OUTPUT], self.outgoing(record[OPERANDS], op.direction)
+            try:
+                self._port.send(key, data, op.targets)
+            except Exception as error:  # as when the object store is full
+                self._port.send(key, self._explain(op.step, key, [], diagnose(error)), op.targets)
+
+    def _import(self, op: Prepared, record: Record) -> None:
+        if op.source is None:  # another record gives this component its value
+            return
+        step, id, is_upload = op.step, record[OUTPUT], op.step.is_upload  # cancelling work must not lose data
+        data = self._port.receive(record, op.source, lambda: id < self.cancel_below and not is_upload)
+        if "source" in step.attrs:  # from another device; a user's bytes are never unpickled
+            data = unpack_export(data)
         if type(data) is Failure:
             self.store.put(id, data)
             return
-        if "source" in step.attrs:  # from another device; a user's bytes are never unpickled
-            data = unpack_export(data)
-        direction = step.attrs.get("direction", HOST_TO_DEVICE)
-        self._keep(op, id, self.transfers.inward(data, direction, on_host=step.on_host), [])
+        self._keep(op, id, self.transfers.inward(data, op.direction, on_host=step.on_host), [])
         if is_upload:
             self.store.note_upload(id)
 

@@ -13,15 +13,16 @@ from eagre.devices.backends import splitting
 from eagre.devices.backends.compiler.elements import Element, element_of
 from eagre.devices.backends.hardware import Hardware
 from eagre.devices.backends.interface import Unsupported
+from eagre.devices.backends.transfers import HOST_TO_DEVICE, direction_between
 from eagre.devices.execution.buffers import is_view
 from eagre.devices.execution.custom import CustomKernels
 from eagre.devices.kernels import arrays, collectives
 from eagre.devices.kernels.lost_digits import LostDigits
 from eagre.devices.kernels.registry import Kernel
 from eagre.devices.memory.allocator import LARGE
-from eagre.devices.protocol import components
+from eagre.devices.protocol import components, routes
 from eagre.devices.protocol.control_flow import CONTROL_FLOW
-from eagre.devices.protocol.instructions import OPERANDS, RECEIVE, Record, Role, Step
+from eagre.devices.protocol.instructions import OPERANDS, RECEIVE, SEND, Record, Role, Step
 from eagre.devices.protocol.programs import CALL
 from eagre.devices.protocol.specs import spec_of
 
@@ -32,6 +33,7 @@ ALONE_SECONDS = 2e-4  # an op that takes longer gains from a loop's threads
 MIN_REDUCED = 1 << 17  # fewer items stay in the cache until they are reduced
 _COPYING = ("copy_view", "write")
 _COMMON_KERNELS = collectives.KERNELS | {name: Kernel(run) for name, run in CONTROL_FLOW.items()}
+_COMMON_KERNELS[SEND] = Kernel(lambda xp, x: (), handles_failures=True)  # the interpreter does its work
 
 
 class Prepared:
@@ -44,6 +46,8 @@ class Prepared:
         if self.kernel.per_component:
             component = custom.components.get(step.device)
             self.kernel = replace(self.kernel, run=partial(self.kernel.run, component=component))
+        if step.op in (SEND, RECEIVE):
+            self._find_route(custom.components.get(step.device))
         self._hardware, self.outputs = hardware, len(step.outputs)
         self.plans: dict[Any, Any] = {}  # what the pipeline has made of its programs, by their `id`
         self.nbytes = sum(spec.nbytes for spec in step.outputs)
@@ -73,6 +77,18 @@ class Prepared:
     @cached_property
     def code(self) -> bytes:
         return self.step.encode()
+
+    def _find_route(self, component: components.Component | None) -> None:
+        step = self.step
+        here = step.device if component is None else component.device
+        if step.op == SEND:
+            self.targets = routes.targets_of(step, component)
+            self.direction = direction_between(here, self.targets[0] if self.targets else here)
+        elif step.is_move:
+            self.source = routes.source_of(step, component)
+            self.direction = direction_between(self.source or here, here)
+        else:
+            self.source, self.direction = step.attrs.get("source", "its source"), HOST_TO_DEVICE
 
     def _bind(self) -> Callable[..., Any]:
         """The kernel as a function of its operands."""

@@ -1,4 +1,4 @@
-"""How a device's answers travel. Small ones go as bytes, which pass Ray's serializer untouched."""
+"""How a device's answers travel. Small ones go as bytes, which a socket can carry."""
 
 import pickle
 from typing import Any, NamedTuple
@@ -46,6 +46,11 @@ def unpack(packed: Any) -> Any:
         return packed._replace(answer=unpack(packed.answer)) if type(packed) is Warned else packed
     answer, has_parts = pickle.loads(packed)
     return [np.ndarray(*item) if type(item) is tuple else item for item in answer] if has_parts else answer
+
+
+def pack_message(data: Any) -> bytes:
+    """A small value for another device, as `unpack_export` takes it."""
+    return _in_parts([data])
 
 
 def unpack_export(packed: Any) -> Any:

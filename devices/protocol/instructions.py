@@ -24,7 +24,8 @@ Record: TypeAlias = tuple[Any, ...]
 Entry: TypeAlias = Record | int
 QUEUE, STEP, OUTPUT, OPERANDS = range(4)
 
-RECEIVE = "receive"  # the op whose value rides beside the batch, as an object reference
+RECEIVE = "receive"  # the op whose value comes from another device, or beside the batch as an object reference
+SEND = "send"  # the other half of a move; it has no output
 INLINE_BYTES = 100 * 1024  # Ray sends larger objects through its store
 
 
@@ -56,6 +57,10 @@ class Step(NamedTuple):
     @property
     def is_upload(self) -> bool:
         return self.op == RECEIVE and self.attrs.get("origin") == "constant"
+
+    @property
+    def is_move(self) -> bool:
+        return self.op == RECEIVE and self.roles[0] is Role.REMOTE
 
     def encode(self) -> bytes:
         """The attributes are pickled apart, as only they can hold an object that a device cannot load."""

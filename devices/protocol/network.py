@@ -1,8 +1,9 @@
 """What a device needs from the world outside its process. The actor gives it through Ray, and tests without."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from eagre.devices.protocol.connections import Connection
 from eagre.devices.protocol.failures import Failure
 
 
@@ -16,6 +17,18 @@ class Network(Protocol):
 
     def put(self, data: Any) -> Any:
         """A reference to a copy, which lasts as long as this process."""
+
+    def call(self, device: Any, method: str, *args: Any) -> None:
+        """Calls a control method of another device, by its handle, and does not wait."""
+
+    def ask(self, device: Any, method: str, *args: Any) -> Any:
+        """Like `call`, but waits for the result. Raises `LostObjectError` if the device cannot be reached."""
+
+    def connect(self, device: Any, client: str) -> Connection | None:
+        """Connects to a client's stream on another device, as a `Dialer` expects."""
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        """Starts a thread."""
 
     def report(self, failures: Sequence[Failure]) -> frozenset[int] | None:
         """Tells the scheduler. Returns the ids of the unread failures to keep, or `None` without an answer."""

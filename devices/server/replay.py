@@ -25,9 +25,8 @@ class Past(NamedTuple):
 
 
 class Replay(NamedTuple):
-    payloads: list[bytes]
+    payloads: list[bytes]  # their requests are not answered
     past: Past
-    exports: bool  # whether the last one's request is to be answered; no other is
 
 
 class Amended(NamedTuple):

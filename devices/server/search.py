@@ -21,7 +21,7 @@ from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Record, Role, Step
 from eagre.devices.protocol.network import Network
 from eagre.devices.protocol.programs import FUSED, Program
-from eagre.devices.server.imports import Imports
+from eagre.devices.server.imports import imported
 from eagre.devices.server.search_messages import DROPPED, Finding, SearchRequest, SearchSetup, earliest
 from eagre.devices.server.snapshots import restore
 
@@ -42,7 +42,7 @@ class _CallFailed(Exception):
 class Search:
     def __init__(self, owner: Executor, network: Network, setup: SearchSetup) -> None:
         """`owner` has the client's live values, which stand in for those that cannot be replayed."""
-        self._owner, self._network, self._imports = owner, network, Imports(network)
+        self._owner, self._network = owner, network
         self._definitions, self._saved, self._cancelled, self._nan_only = setup
         self._executor = Executor(owner.client, owner.hardware)
         self._executor.steps.custom.define(self._definitions)
@@ -179,7 +179,7 @@ class Search:
             store.borrow(id, value)
             store.buffers[id].on_host = type(operands[id]) is _Cell and operands[id].on_host
         try:
-            executor.run([tuple(record)], self._receive_current)
+            executor.run([tuple(record)], self)
             if executor.failures and (failure := executor.failures[0]).error_type in _CIRCUMSTANCES:
                 gap = self._gap(self._record[OUTPUT], f"an op could not be run again. {failure.exception()}")
                 return [_Cell(None, earliest([finding, gap]))] * len(op.step.outputs)
@@ -188,8 +188,13 @@ class Search:
             executor.failures.clear()
             store.clear()
 
-    def _receive_current(self, id: int, is_cancelled: Callable[[], bool], source: str) -> Any:
-        return self._imports.receive(self._request.sources, self._record[OUTPUT], self._is_cancelled, source)
+    def receive(self, record: Record, source: str, is_cancelled: Callable[[], bool]) -> Any:
+        if (kept := self._request.sources.pop(self._record[OUTPUT], None)) is None:
+            raise errors.UnavailableError(f"{source} no longer has the value that it sent")
+        return kept if type(kept) is bytes else imported(self._network, kept, source, self._is_cancelled)
+
+    def send(self, key: int, data: Any, targets: Sequence[str]) -> None:
+        """No `send` is behind a value, as it has no output."""
 
     def _check_cancelled(self) -> None:
         if self._is_cancelled():

@@ -1,10 +1,9 @@
 """What a client and its devices tell each other during the search for a NaN."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eagre.devices.protocol.instructions import Entry, Record, Step
-from eagre.devices.server.imports import Source
 from eagre.devices.server.snapshots import Snapshot
 
 DROPPED = "dropped"
@@ -38,7 +37,7 @@ class SearchRequest(NamedTuple):
     ticket: int  # an id taken when the search began, so that `eg.cancel()` ends it
     device: str
     entries: list[Entry]
-    sources: dict[int, Source]  # of the `receive` ops
+    sources: dict[int, Any]  # of the `receive` ops: object references, and the bytes of small moves
     inherited: dict[int, Finding]  # by the id of a move, its source's finding
     asked: set[int]  # the values whose findings are wanted
     setup: SearchSetup | None  # with the first

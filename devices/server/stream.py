@@ -1,6 +1,8 @@
 """A stream: one client's work on a device. It runs the batches, and answers the requests that end them."""
 
+import sys
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,11 +15,16 @@ from eagre.devices.protocol import variants
 from eagre.devices.protocol.answers import Warned
 from eagre.devices.protocol.errors import UnavailableError
 from eagre.devices.protocol.failures import Failure
-from eagre.devices.protocol.instructions import Batch, Request
+from eagre.devices.protocol.instructions import OUTPUT, Batch, Record, Request
 from eagre.devices.protocol.network import Network
+from eagre.devices.protocol.routes import KEY
 from eagre.devices.protocol.specs import Spec, spec_of
 from eagre.devices.server import snapshots
-from eagre.devices.server.imports import Imports, Source
+from eagre.devices.server.imports import imported
+from eagre.devices.server.inbox import Inbox
+from eagre.devices.server.locking import UnlockingNetwork, unlocked
+from eagre.devices.server.moves import Moves
+from eagre.devices.server.poller import Poller
 from eagre.devices.server.replay import Replay, amended
 from eagre.devices.server.search import Search
 from eagre.devices.server.search_messages import SearchRequest
@@ -25,9 +32,17 @@ from eagre.devices.server.snapshots import Known, Snapshot
 
 
 class Stream:
-    def __init__(self, executor: Executor, network: Network, progress: Progress) -> None:
-        self.executor, self.imports = executor, Imports(network)
-        self._network, self._progress = network, progress
+    def __init__(
+        self, device: str, executor: Executor, network: Network, progress: Progress, device_lock: threading.Lock
+    ) -> None:
+        """Its thread holds `device_lock`, except while it waits."""
+        self.executor, self._progress = executor, progress
+        self._network: Any = UnlockingNetwork(network, device_lock)
+        poller = Poller()
+        self.moves = Moves(executor.client, self._network, device, poller.wake)
+        self.inbox = Inbox(poller, self.moves.arrive)
+        self.send, self._poll = self.moves.send, partial(unlocked, device_lock, self.inbox.poll)
+        self._sources: dict[int, Any] = {}  # the references that came with the running batch, by output id
         executor.progress = progress
         self.searches: dict[int, Search] = {}  # by ticket
         self._lock = threading.Lock()
@@ -39,10 +54,9 @@ class Stream:
         self._cancellable = True
         executor.joint_calls.alert = self._report
 
-    def run(self, batch: Batch, sources: dict[int, Source]) -> Any:
+    def run(self, batch: Batch, sources: dict[int, Any]) -> Any:
         try:
-            if batch.number > self._reached:  # else a reader was interrupted while it sent this
-                self._execute(batch, sources)
+            self._execute(batch, sources)
             with self._lock:
                 self._reached = batch.number
                 if batch.request is None or batch.number in self._answered_early:
@@ -53,23 +67,33 @@ class Stream:
             if self.executor.failures:
                 self._report()
 
-    def _execute(self, batch: Batch, sources: dict[int, Source]) -> None:
+    def _execute(self, batch: Batch, sources: dict[int, Any]) -> None:
         self._progress.begin(batch.number)
         if batch.definitions:
             self.executor.steps.custom.define(batch.definitions)
-        self.executor.run(batch.entries, partial(self.imports.receive, sources))
+        self._sources = sources
+        self.executor.run(batch.entries, self)
+        self._sources = {}
         self._progress.end()
         for key in batch.forgotten:
             self.executor.steps.forget(key)
-        if self.imports.renewals:
-            self.imports.finish(batch.number)
+
+    def receive(self, record: Record, source: str, is_cancelled: Callable[[], bool]) -> Any:
+        if record[OUTPUT] in self._sources:
+            return imported(self._network, self._sources.pop(record[OUTPUT]), source, is_cancelled)
+        return self.moves.receive(record[KEY], source, self._poll, is_cancelled)
+
+    def close(self) -> None:
+        """From another thread."""
+        self.cancel(sys.maxsize)
+        self.inbox.close()
 
     def restore(self, snapshot: Snapshot) -> None:
         snapshots.restore(self.executor, self._network, snapshot)
         self.executor.failures += snapshot.unread
         self._report()
 
-    def replay(self, replay: Replay, sources: dict[int, Source]) -> Any:
+    def replay(self, replay: Replay, sources: dict[int, Any]) -> None:
         self.executor.joint_calls.stopped.update(replay.past.stopped)
         for payload in replay.payloads:
             batch = Batch.decode(payload)
@@ -78,10 +102,8 @@ class Stream:
             self._set_cancellable(not has_run)
             self._execute(batch._replace(entries=entries), sources)
         self._set_cancellable(True)
-        answer = self._answer(batch.request) if replay.exports and batch.request else None
         self._report()
         self._unreported.clear()
-        return answer
 
     def record(self, on: bool) -> Recording | None:
         """Begins or ends a profile. Returns what was recorded until now."""
@@ -147,20 +169,21 @@ class Stream:
     # The requests.
 
     def fetch(self, *ids: int) -> list[Any]:
-        return [self.export(id, DEVICE_TO_HOST) for id in ids]
+        return [self.executor.outgoing(id, DEVICE_TO_HOST) for id in ids]
 
     def describe(self, *ids: int) -> list[Spec | Failure]:
         self.executor.hardware.synchronize()
         values = map(self.executor.value, ids)
         return [value if type(value) is Failure else spec_of(value) for value in values]
 
-    def export(self, id: int, direction: str) -> Any:
-        """The value for another device, or its failure as data."""
-        return self.executor.outgoing(id, direction)
+    def export(self, id: int) -> Any:
+        """The value for a Ray task, or its failure as data."""
+        self.executor.store.expose(id)  # Ray copies it while the next batches run, which may free it
+        return self.executor.outgoing(id, DEVICE_TO_HOST)
 
     def publish(self, id: int) -> Any:
         """The value for a user's object reference, whose `ray.get` must raise the failure."""
-        value = self.export(id, DEVICE_TO_HOST)
+        value = self.export(id)
         if type(value) is Failure:
             raise value.exception()
         return variants.from_wire(value)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from queue import Empty
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from eagre.devices.protocol.errors import (
     CancelledError,
@@ -12,8 +12,10 @@ from eagre.devices.protocol.errors import (
     UnavailableError,
 )
 
-if TYPE_CHECKING:
-    from eagre.actors.cluster import Reply
+
+class Future(Protocol):
+    def get(self, timeout: float = ...) -> Any:
+        """Raises `Empty` if there is no result yet."""
 
 
 class Deadline:
@@ -36,7 +38,7 @@ NO_ANSWER = DeadlineExceededError, UnavailableError, FailedPreconditionError  # 
 
 
 def wait_for(
-    reply: "Reply", deadline: Deadline = FOREVER, what: str = "a call", *, while_: Callable[[], bool] = lambda: True
+    reply: Future, deadline: Deadline = FOREVER, what: str = "a call", *, while_: Callable[[], bool] = lambda: True
 ) -> Any:
     while while_():
         try:

@@ -24,6 +24,7 @@ class Options:
     log_device_placement: bool = False
     device_policy: DevicePolicy = "silent"
     compiler: bool = True
+    transport: Literal["auto", "ray"] = "auto"
 
     def __post_init__(self) -> None:
         check_count("cpu_devices", self.cpu_devices, 1, MAX_CPU_DEVICES)
@@ -33,6 +34,7 @@ class Options:
         if self.memory_limit is not None:
             check_count("memory_limit", self.memory_limit, 1, 2**63)
         one_of(self.default_precision, "default_precision", 32, 64)
+        one_of(self.transport, "transport", "auto", "ray")
         one_of(self.device_policy, "device_policy", "silent", "warn", "explicit")
         for name in ("recovery", "synchronous", "soft_device_placement", "log_device_placement", "compiler"):
             one_of(getattr(self, name), name, False, True)

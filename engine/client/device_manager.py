@@ -1,7 +1,8 @@
 """Which devices a context has, on which nodes, and starting them there."""
 
 import os
-from collections import Counter
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 from eagre.actors import scheduler_state as events
@@ -9,7 +10,9 @@ from eagre.actors.nodes import DeviceInfo, DeviceOptions, Layout, choose_node
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import QUEUE, STEP, Step
 from eagre.devices.protocol.names import LOCAL_CPU, LOCAL_JOB
+from eagre.devices.protocol.routes import Peer
 from eagre.engine.base.options import Options
+from eagre.engine.client.channel import Channel
 from eagre.engine.client.queues import DeviceQueue
 from eagre.engine.client.scheduler_link import SchedulerLink
 from eagre.engine.client.sender import Sender
@@ -26,7 +29,8 @@ class DeviceManager:
         self.recording = False  # a profile is open
         self._ever_listed: dict[str, DeviceInfo] = {}
         self._moved: dict[str, DeviceInfo] = {}  # devices that were moved off lost nodes
-        self._ahead: dict[tuple[DeviceOptions, int], Any] = {}  # by what it was given: options, and which scheduler
+        self.channels: dict[str, Channel] = {}  # to each device's latest process
+        self._ahead: set[tuple[DeviceOptions, int]] = set()  # what a process started ahead was given: also a scheduler
 
     def refresh(self) -> bool:
         """Looks for nodes that have joined or left, and says whether the devices have changed."""
@@ -39,7 +43,7 @@ class DeviceManager:
             return False
         for queue in self._sender.queues:
             if queue.started and queue.device in devices and devices[queue.device] != self._ever_listed[queue.device]:
-                self._sender.cluster.call(queue.device, "share_cores", devices[queue.device].share)
+                queue.channel.call("share_cores", devices[queue.device].share)
         self.devices = devices
         self._ever_listed |= devices
         self._scheduler.tell(events.DevicesListed(tuple(info.name for info in listed), tuple(listed)))
@@ -48,26 +52,63 @@ class DeviceManager:
     def start_ahead(self) -> None:
         """Starts the process of the device that takes host data. The device counts as started once it is used."""
         options = self._device_options(str(LOCAL_CPU), None)
-        self._ahead[options, self._scheduler.restarts] = self._sender.cluster.start_device(options)
+        self._start_process(options)
+        self._ahead.add((options, self._scheduler.restarts))
 
     def start(self, queue: DeviceQueue) -> None:
         self._connect(queue)
-        queue.started = True
+        queue.channel, queue.started = self.channels[queue.device], True
         if self.recording:
-            self._sender.cluster.call(queue.device, "record", self._sender.client, True)
+            queue.channel.call("record", self._sender.client, True)
+        self._tell(queue, queue.peers)
+        self.announce(queue)
+
+    def introduce(self, pairs: Iterable[tuple[DeviceQueue, DeviceQueue]]) -> None:
+        """Tells the devices at both ends of some moves where the other is, now and after each restart."""
+        new: dict[DeviceQueue, list[DeviceQueue]] = {}
+        for pair in pairs:
+            for queue, peer in (pair, pair[::-1]):
+                if peer is not queue and peer not in queue.peers:
+                    queue.peers.add(peer)
+                    new.setdefault(queue, []).append(peer)
+        for queue, peers in new.items():
+            self._tell(queue, peers)
+
+    def announce(self, queue: DeviceQueue) -> None:
+        """Tells a device's peers that it has a new process, or none."""
+        for peer in queue.peers:
+            self._tell(peer, [queue])
+
+    def _tell(self, queue: DeviceQueue, peers: Iterable[DeviceQueue]) -> None:
+        news = OrderedDict(
+            (peer.device, Peer(peer.epoch, peer.channel.handle if peer.started else None, peer.lost_below))
+            for peer in peers
+        )
+        if queue.started and news:
+            queue.channel.call("meet", self._sender.client, news)
 
     def _device_options(self, device: str, loss: Failure | None) -> DeviceOptions:
         info, options = self._ever_listed[device], self._options
-        return DeviceOptions(
-            info, self._sender.client, options.memory_limit, loss, options.compiler, self._cache_folder
-        )
+        settings = options.compiler, self._cache_folder, options.transport != "ray"
+        return DeviceOptions(info, self._sender.client, options.memory_limit, loss, *settings)
 
     def _connect(self, queue: DeviceQueue) -> None:
         options = self._device_options(queue.device, queue.loss)
-        handle = self._ahead.pop((options, self._scheduler.restarts), None) if not queue.epoch else None
-        if handle is None or self._sender.cluster.device_is_dead(queue.device):
-            handle = self._sender.cluster.start_device(options)
-        self._scheduler.tell(events.DeviceStarted(queue.device, queue.epoch, handle))
+        is_ahead = not queue.epoch and (options, self._scheduler.restarts) in self._ahead
+        if not is_ahead or self._sender.cluster.device_is_dead(queue.device):
+            self._start_process(options)
+        self._scheduler.tell(events.DeviceStarted(queue.device, queue.epoch, self.channels[queue.device].handle))
+
+    def _start_process(self, options: DeviceOptions) -> None:
+        handle = self._sender.cluster.start_device(options)
+        self._open_channel(str(options.info.name), handle).call("share_cores", options.info.share)
+
+    def _open_channel(self, device: str, handle: Any) -> Channel:
+        if device in self.channels:
+            self.channels[device].close()
+        sender = self._sender
+        self.channels[device] = Channel(sender.cluster, handle, sender.client, sender.run)
+        return self.channels[device]
 
     def relocate(self, queue: DeviceQueue) -> bool:
         """Moves a device whose node is gone to a node with room for its values. Returns whether there was one."""

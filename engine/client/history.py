@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from eagre.devices.protocol.instructions import OUTPUT, STEP, Batch, Record, Step
 from eagre.devices.server.snapshots import Snapshot
-from eagre.engine.client.queues import DeviceQueue, Transfer
+from eagre.engine.client.queues import DeviceQueue, Traffic, Transfer
 
 BUDGET_BYTES = 24 * 1024 * 1024  # about a million small ops
 _SEGMENT_OVERHEAD = 300
 _TRANSFER_OVERHEAD = 2000  # Ray's own records of an object
+_MESSAGE_OVERHEAD = 200  # what a device needs to keep a value that it has sent
 _UNKNOWN_BYTES = 4 << 20  # the assumed size of an import, until Ray knows it
 
 
@@ -23,16 +24,17 @@ class Segment(NamedTuple):
     below: int  # every id in it is lower
     payload: bytes
     imports: dict[int, Transfer]  # by the id that each receives
-    export: Transfer | None  # the value that its request exported
+    traffic: Traffic
 
     @property
     def weight(self) -> int:
-        return len(self.payload) + _SEGMENT_OVERHEAD + _TRANSFER_OVERHEAD * len(self.imports)
+        overhead = _TRANSFER_OVERHEAD * len(self.imports) + _MESSAGE_OVERHEAD * self.traffic.receives
+        return len(self.payload) + _SEGMENT_OVERHEAD + overhead
 
     @property
     def pinned(self) -> int:
-        """The bytes of its imports."""
-        return sum(transfer.nbytes or _UNKNOWN_BYTES for transfer in self.imports.values())
+        """The bytes of its imports, and of what other devices keep for it."""
+        return self.traffic.nbytes + sum(transfer.nbytes or _UNKNOWN_BYTES for transfer in self.imports.values())
 
 
 class History:
@@ -42,7 +44,7 @@ class History:
         self.budget = budget
         self.recent: list[Segment] = []  # since the last cut, so they can be run again
         self.recent_weight = 0
-        self.pinned = 0  # the bytes of their imports
+        self.pinned = 0  # the bytes of their imports and moves
         self.checkpoint: dict[DeviceQueue, Snapshot] = {}  # each device's values at that cut, if recovery is on
         self._unmeasured: list[Transfer] = []
         self._older: deque[Segment] = deque()  # without their imports, so they can only be read
@@ -61,6 +63,7 @@ class History:
         self._trim()
 
     def _pin(self, segment: Segment) -> None:
+        self.pinned += segment.traffic.nbytes
         for transfer in segment.imports.values():
             self.pinned += transfer.nbytes or _UNKNOWN_BYTES
             if not transfer.nbytes:
@@ -80,7 +83,7 @@ class History:
 
     def cut(self, count: int, checkpoint: dict[DeviceQueue, Snapshot]) -> None:
         """Releases what the first `count` recent segments would need to run again."""
-        older = [segment._replace(imports={}, export=None) for segment in self.recent[:count]]
+        older = [segment._replace(imports={}) for segment in self.recent[:count]]
         self._older += older
         self._older_weight += sum(segment.weight for segment in older)
         self.recent = self.recent[count:]

@@ -11,7 +11,7 @@ from eagre.devices.protocol import variants
 from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import OUTPUT, STEP, Entry, Record, bundle
 from eagre.devices.protocol.names import parse_name
-from eagre.devices.server.imports import Source
+from eagre.engine.client.channel import Channel, SocketReply
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Reply
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 MAX_BATCHES = 512
 MAX_ENTRIES = 65_536
 MAX_BYTES = 1 << 30
+_MAX_ROUTES = 4096
 _MAX_HELD = 600  # entries
 
 
@@ -29,13 +30,19 @@ class Call(NamedTuple):
     queue: "DeviceQueue"
     in_flight: "InFlight"
     number: int
-    reply: "Reply"
+    reply: "Reply | SocketReply"
     awaited: bool = True  # it ends with a request, so someone else will look at its reply
 
     @property
     def is_stale(self) -> bool:
         """Whether the process that it went to has died."""
         return self.in_flight is not self.queue.in_flight
+
+    @property
+    def ref(self) -> Any:
+        """The object reference of an answer that Ray carries."""
+        assert not isinstance(self.reply, SocketReply)
+        return self.reply.ref
 
     def note_answer(self) -> None:
         self.in_flight.finished = max(self.in_flight.finished, self.number)
@@ -47,24 +54,23 @@ class InFlight:
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch  # how many processes the device had before this one
         self.finished = 0  # batches run in order, so the number of the last one is enough
-        self.calls: deque[tuple[Call, int, int, object]] = deque()
+        self.calls: deque[tuple[Call, int, int]] = deque()
         self._entries = self._bytes = 0
 
-    def add(self, call: Call, entries: int, nbytes: int, sources: object = None) -> Call:
-        """`sources` are the references that the device borrows, which must outlive the call."""
-        self.calls.append((call, entries, nbytes, sources))
+    def add(self, call: Call, entries: int, nbytes: int) -> Call:
+        self.calls.append((call, entries, nbytes))
         self._entries += entries
         self._bytes += nbytes
         return call
 
     def retire(self, *, ask: bool) -> Call | None:
-        """Forgets finished batches, whose replies may hold memory. With `ask`, it asks Ray which they are.
+        """Forgets finished batches, whose replies may hold memory. With `ask`, it asks which they are.
 
         Returns the last of them whose reply nobody has looked at.
         """
         unseen = None
         while self.calls:
-            call, entries, nbytes, _ = self.calls[0]
+            call, entries, nbytes = self.calls[0]
             if call.number > self.finished:
                 if not (ask and call.reply.done()):
                     break
@@ -95,18 +101,33 @@ class Transfer:
 
     ref: Any
     nbytes: int  # 0 if unknown
-    origin: "DeviceQueue | None" = None  # the device that exported it
-    renewable: bool = False  # should that device die, its replacement exports it again
     is_upload: bool = False
 
-    @property
-    def source(self) -> Source:
-        return Source(self.ref, self.renewable, self.is_upload or self.origin is not None)
 
-
-def sources_of(imports: dict[int, Transfer]) -> dict[int, Source]:
+def sources_of(imports: dict[int, Transfer]) -> dict[int, Any]:
     """Not a plain dict, so that wherever it passes through Ray's serializer, it is pickled whole."""
-    return OrderedDict((id, transfer.source) for id, transfer in imports.items())
+    return OrderedDict((id, transfer.ref) for id, transfer in imports.items())
+
+
+@dataclass
+class Traffic:
+    """The moves of a batch."""
+
+    sends: int = 0
+    receives: int = 0
+    nbytes: int = 0  # that it receives, as far as they are known
+    has_unknown_size: bool = False
+
+    def expect(self, nbytes: int, *, is_known: bool) -> None:
+        self.receives += 1
+        self.nbytes += nbytes
+        self.has_unknown_size |= not is_known
+
+    def add(self, other: "Traffic") -> None:
+        self.sends += other.sends
+        self.receives += other.receives
+        self.nbytes += other.nbytes
+        self.has_unknown_size |= other.has_unknown_size
 
 
 class Cancellation(NamedTuple):
@@ -119,6 +140,8 @@ class Cancellation(NamedTuple):
 
 class DeviceQueue:
     """Only the sender thread changes a queue."""
+
+    channel: Channel  # to its latest process
 
     def __init__(self, index: int, device: str) -> None:
         self.index = index
@@ -135,6 +158,10 @@ class DeviceQueue:
         self.held: int | None = None  # how many of those the last batch left behind
         self.bundled = 0  # the number of entries inside its bundles
         self.imports: dict[int, Transfer] = {}  # the transfers that go with it, by output id
+        self.traffic = Traffic()  # of the next batch
+        self.peers: set[DeviceQueue] = set()  # the devices that it has sent values to, or received values from
+        self._routes: set[object] = set()  # some of the ways by which it has received them
+        self.lost_below = 0  # it will never send the values of moves with lower keys
         self.sent = 0
         self.in_flight = InFlight(0)
         self.started = False
@@ -169,10 +196,6 @@ class DeviceQueue:
         """Whether the device runs, or is about to. Frees alone are no reason to replace a dead one."""
         return self.started or self.has_ops()
 
-    def is_up_to_date(self) -> bool:
-        """Whether its device runs, and only plain entries are waiting for it."""
-        return self.started and not (self._pending_groups or self.imports) and self.has_its_kernels()
-
     def has_its_kernels(self) -> bool:
         return len(self.defined) == len(self.kernels) + len(variants.shipped) and not self.forgotten
 
@@ -186,7 +209,7 @@ class DeviceQueue:
         That is after the step that ended the last batch, else after a write, else after a step that repeats.
         """
         entries = self.entries
-        if self.imports or self.bundled:
+        if self.imports or self.bundled or self.traffic.sends:  # another device would wait for a send that is held
             return []
         places = [at for at in range(len(entries) - 1, len(entries) // 2, -1)[:_MAX_HELD] if type(entries[at]) is tuple]
         steps = [entries[at][STEP] for at in places[1:]]  # of the record before each place; the last comes first
@@ -208,6 +231,14 @@ class DeviceQueue:
         self.imports[record[OUTPUT]] = transfer
         self.append(record)
 
+    def is_new_route(self, route: object) -> bool:
+        if route in self._routes:
+            return False
+        if len(self._routes) >= _MAX_ROUTES:
+            self._routes.clear()
+        self._routes.add(route)
+        return True
+
     def catch_up(self) -> None:
         """Takes what its groups have been given, which keeps all its entries in program order."""
         if self._pending_groups:
@@ -220,15 +251,15 @@ class DeviceQueue:
         """Why a value is gone, if it died with an earlier epoch."""
         return self.loss if self.loss is not None and id < self.loss.id else None
 
-    def mark_sent(self, reply: "Reply", payload_bytes: int, sources: dict[int, Source], *, awaited: bool) -> Call:
+    def mark_sent(self, reply: "Reply | SocketReply", payload_bytes: int, *, awaited: bool) -> Call:
         """Notes that the next batch has gone."""
         self.sent += 1
-        count, nbytes = len(self.entries) + self.bundled, payload_bytes
+        count, nbytes = len(self.entries) + self.bundled, payload_bytes + self.traffic.nbytes
         for transfer in self.imports.values():
             nbytes += transfer.nbytes
         self.entries.clear()
-        self.imports, self.bundled, self.held = {}, 0, None
-        return self.in_flight.add(Call(self, self.in_flight, self.sent, reply, awaited), count, nbytes, sources)
+        self.imports, self.bundled, self.held, self.traffic = {}, 0, None, Traffic()
+        return self.in_flight.add(Call(self, self.in_flight, self.sent, reply, awaited), count, nbytes)
 
     def restart(self, epoch: int, *, moved: bool) -> None:
         """Switches to a new process, in which the values will be rebuilt."""
@@ -239,6 +270,7 @@ class DeviceQueue:
     def lose(self, epoch: int, loss: Failure) -> None:
         """Switches to a new process, which starts empty."""
         self.loss = self.losses[self.epoch] = loss
+        self.lost_below = loss.id
         self.in_flight = InFlight(epoch)
         self.start_afresh()
 
@@ -279,7 +311,9 @@ class GroupQueue(DeviceQueue):
         for member in self._members:
             member.entries += shared
             member.bundled += len(entries) - len(shared)
+            member.traffic.add(self.traffic)
         entries.clear()
+        self.traffic = Traffic()
 
 
 class Group(DeviceQueue):

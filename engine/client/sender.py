@@ -1,25 +1,22 @@
-"""The log of pending ops, and the one thread that turns it into Ray calls.
+"""The log of pending ops, and the one thread that sends it to the devices.
 
-Ctrl-C strikes only the main thread, so a batch that is sent from here is never lost or doubled. A read with few ops
-before it sends them from its own thread instead: see `Sender.send_inline`.
+Ctrl-C strikes only the main thread, so a batch that is sent from here is never lost or doubled.
 """
 
 import itertools
-import operator
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from eagre.devices.protocol import variants
 from eagre.devices.protocol.errors import FailedPreconditionError
 from eagre.devices.protocol.instructions import OUTPUT, QUEUE, Batch, Record, Request
 from eagre.engine.client.history import History, Segment
-from eagre.engine.client.queues import Call, DeviceQueue, Transfer, sources_of
+from eagre.engine.client.queues import Call, DeviceQueue, sources_of
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Cluster
@@ -29,7 +26,7 @@ _MAX_BATCH_FACTOR = 2  # times as many for many devices; a longer batch would pa
 _ACTIVE_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
 _IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
 _ACTIVE_TICKS = 4  # short waits before it idles; few, as each wake-up takes a core from a kernel
-_MAX_INLINE_ENTRIES = 256
+_BY_RAY = "export", "publish", "snapshot"  # the requests whose answers must be object references
 _FIRST_ENTRIES = 384  # of the batch after a pause or a read, so that the device need not wait for a full one
 
 T = TypeVar("T")
@@ -61,13 +58,7 @@ class Supervision(Protocol):
 
     def backpressure(self) -> Backpressure: ...
 
-
-class _InlineBatch(NamedTuple):
-    queue: DeviceQueue
-    taken: int  # entries of the log
-    freed: list[int]
-    payload: bytes
-    has_entries: bool
+    def close(self) -> None: ...
 
 
 class Sender:
@@ -87,10 +78,7 @@ class Sender:
         self._wakeups: SimpleQueue[object] = SimpleQueue()
         self._idle = False
         self._full: Backpressure = {}  # replaced, never changed
-        self._sending = threading.Lock()  # held by the sender thread while it works, or by a reader that sends inline
         self._handing_over = threading.RLock()  # a signal handler may issue ops too
-        self._inline: _InlineBatch | None = None  # about to be sent
-        self._was_read = False  # since the last tick
         self._thread = threading.Thread(target=self._serve, name="eagre-sender", daemon=True)
 
     def start(self, supervisor: Supervision) -> None:
@@ -141,9 +129,11 @@ class Sender:
         self.check_open()
         self.post(answer)
         while True:
-            with suppress(Empty):
+            try:
                 result, error = outcome.get(timeout=0.1)
                 break
+            except Empty:
+                pass
             self.check_open()
         try:
             if error is not None:
@@ -152,63 +142,10 @@ class Sender:
             del error  # or its traceback, through this frame, would hold itself
         return result
 
-    def send_inline(self, queue: DeviceQueue, request: Request) -> Call | None:
-        """Sends the log and a request from this thread, which saves two thread switches; `None` if it cannot.
-
-        Ctrl-C may strike anywhere in here. So the batch is noted first, and all state changes later in one step. If
-        that step is never reached, the sender thread takes it and sends the batch again: no device runs one twice.
-        """
-        self._was_read, self.log_limit = True, min(self.log_limit, _FIRST_ENTRIES)
-        if not self.cluster.sends_at_once:
-            return self._not_inline("this client is a Ray task or actor")
-        if self._sending.locked():
-            return self._not_inline("another thread was sending")
-        with self._sending:
-            log = self.log[: _MAX_INLINE_ENTRIES + 1]
-            if self._inline or self.closed:
-                return self._not_inline("the last one was interrupted, or the context is closed")
-            if len(log) > _MAX_INLINE_ENTRIES:
-                return self._not_inline("too many ops were pending")
-            if not queue.is_up_to_date():
-                return self._not_inline("the device needed a start, a kernel or a transfer first")
-            entries, freed = queue.entries.copy(), []
-            for entry in log:
-                record = entry if type(entry) is tuple else getattr(entry, "record", None)
-                if record is None or record[QUEUE] != queue.index:
-                    return self._not_inline("work for another device or for the sender thread was pending")
-                if entry is not record:
-                    freed.append(entry := record[OUTPUT])
-                entries.append(entry)
-            self.cluster.check()
-            payload = Batch(self.client, queue.sent + 1, entries, request).encode()
-            self._inline = _InlineBatch(queue, len(log), freed, payload, bool(entries))
-            return self._finish_inline()
-
-    def _not_inline(self, reason: str) -> Any:
-        self.fallbacks["inline send", reason] += 1
-
-    def _finish_inline(self) -> Call | None:
-        """Sends the batch that `send_inline` noted. The sender thread calls this before anything else."""
-        if self._inline is None:
-            return None
-        (queue, taken, freed, payload, has_entries), history = self._inline, self.history
-        reply = self.cluster.guarded(self.cluster.run, queue.device, payload, {})
-        call = Call(queue, queue.in_flight, queue.sent + 1, reply)
-        steps: list[tuple[Any, ...]] = [
-            (operator.delitem, self.log, slice(taken)),
-            *[(self.live.pop, id, None) for id in freed],
-            (queue.entries.clear,),
-            (setattr, queue, "held", None),
-            (setattr, queue, "sent", call.number),
-            (queue.in_flight.calls.append, (call, 0, 0, None)),
-            (setattr, self, "_inline", None),
-        ]
-        if has_entries:
-            segment = Segment(queue, call.number, next(self.ids), payload, {}, None)
-            steps.append((history.recent.append, segment))
-            steps.append((setattr, history, "recent_weight", history.recent_weight + segment.weight))
-        list(itertools.starmap(operator.call, steps))  # one call into C, which no signal handler interrupts
-        return call
+    def request(self, requests: Sequence[tuple[DeviceQueue, Request]]) -> list[Call]:
+        """Ends some devices' batches with requests, for which the caller is about to wait."""
+        self.log_limit = min(self.log_limit, _FIRST_ENTRIES)
+        return self.run(lambda: [self.send(queue, request) for queue, request in requests])
 
     def check_open(self) -> None:
         if self.closed is not None:
@@ -226,24 +163,20 @@ class Sender:
 
     # For the sender thread.
 
-    def send(self, queue: DeviceQueue, request: Request | None = None, export: Transfer | None = None) -> Call:
+    def send(self, queue: DeviceQueue, request: Request | None = None) -> Call:
         """Sends a queue's pending entries as one batch."""
         if not queue.started:
             self._supervisor.start(queue)
         queue.catch_up()
         batch = Batch(self.client, queue.sent + 1, queue.entries, request, *self._changed_kernels(queue))
         payload = batch.encode(bundled=queue.is_grouped)
-        sources = sources_of(queue.imports)
-        reply = self.cluster.run(queue.device, payload, sources)
-        if queue.entries or export or batch.definitions or batch.forgotten:
-            self.history.add(Segment(queue, batch.number, next(self.ids), payload, queue.imports, export))
-        return queue.mark_sent(reply, len(payload), sources, awaited=request is not None)
-
-    def export(self, queue: DeviceQueue, id: int, direction: str, nbytes: int) -> Transfer:
-        """Exports a value for `DeviceQueue.receive`. Do both in one job, so no checkpoint falls between."""
-        transfer = Transfer(None, nbytes, queue, self._supervisor.recovery)
-        transfer.ref = self.send(queue, Request("export", (id, direction)), transfer).reply.ref
-        return transfer
+        if queue.imports or (request is not None and request.method in _BY_RAY):
+            reply: Any = queue.channel.call("run", payload, sources_of(queue.imports))
+        else:
+            reply = queue.channel.run(payload)
+        if queue.entries or batch.definitions or batch.forgotten:
+            self.history.add(Segment(queue, batch.number, next(self.ids), payload, queue.imports, queue.traffic))
+        return queue.mark_sent(reply, len(payload), awaited=request is not None)
 
     def forget(self, queue: DeviceQueue, key: str) -> None:
         """Drops a kernel whose op is gone, once the ops that use it have been sent."""
@@ -296,25 +229,20 @@ class Sender:
                     woken = True
                 except Empty:
                     woken = False
-                with self._sending:
-                    self.cluster.check()
-                    self._finish_inline()
-                    # In a loop that reads, the next read sends the ops; this thread would only double the calls.
-                    was_read, self._was_read = self._was_read, False
-                    quiet_ticks = 0 if woken or was_read or self.log else quiet_ticks + 1
-                    if woken or not was_read or self._idle:
-                        self._drain(flush=not woken)
-                    self._supervisor.poll(idle=self._idle)
-                    if not self._backpressure() and quiet_ticks > _ACTIVE_TICKS:
-                        self._idle, self.log_limit = True, -1
+                self.cluster.check()
+                quiet_ticks = 0 if woken or self.log else quiet_ticks + 1
+                self._drain(flush=not woken)
+                self._supervisor.poll(idle=self._idle)
+                if not self._backpressure() and quiet_ticks > _ACTIVE_TICKS:
+                    self._idle, self.log_limit = True, -1
         except FailedPreconditionError as error:
             self.abandon(error.message)
         except BaseException as error:
             self.abandon(f"this context stopped after an internal error: {error!r}")
             raise
         finally:
-            with self._sending:  # no reader is sending
-                self.cluster.close(str(self.closed))
+            self.cluster.close(str(self.closed))
+            self._supervisor.close()
             self.abandon(str(self.closed))
             self.log.clear()
             self.live.clear()

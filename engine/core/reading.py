@@ -106,7 +106,7 @@ def object_ref(value: Value) -> Any:
     if not hasattr(value, "published") or value.published.is_stale:  # it may have died with the device
         request = Request("publish", (value.id,))
         value.published = sender.run(lambda: sender.send(queue, request))
-    return value.published.reply.shared_ref()
+    return value.published.ref
 
 
 def _ask(method: str, values: Sequence[Value], deadline: Deadline) -> list[Any]:
@@ -139,9 +139,9 @@ def _ask_members(method: str, values: Sequence[Value], deadline: Deadline) -> li
 
 def owned_copy(array: Any) -> Any:
     """A writable copy. A large one is shared among threads, as touching fresh pages is most of its cost."""
-    threads = min(array.nbytes // _BYTES_PER_THREAD, os.cpu_count() or 1, 8)
-    if threads < 2 or array.dtype.hasobject:
+    if array.nbytes < 2 * _BYTES_PER_THREAD or array.dtype.hasobject:
         return array.copy()
+    threads = min(array.nbytes // _BYTES_PER_THREAD, os.cpu_count() or 1, 8)
     from concurrent.futures import ThreadPoolExecutor
 
     copy = np.empty(array.shape, array.dtype)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from queue import Empty
 from typing import Any
 
@@ -17,7 +16,6 @@ from eagre.engine.runtime.runtime import Runtime
 
 _READS = ("fetch", "describe")
 _CONTROL_SECONDS = 0.05
-_QUICK_READ_SECONDS = 0.003
 _ATTEMPTS = 20  # in case it is the request itself that kills the device
 _LOST_DIGITS = (
     "64-bit integers lost digits here, as an integer tensor with a Python float gives float32. "
@@ -32,21 +30,14 @@ def request_all(
     runtime: Runtime, requests: Sequence[tuple[DeviceQueue, Request]], deadline: Deadline = FOREVER
 ) -> list[Any]:
     """Each device's answer, after its pending ops; from one that is lost, a `Failure` instead."""
-    sender = runtime.sender
-    calls = sender.run(lambda: [sender.send(queue, request) for queue, request in requests])
+    calls = runtime.sender.request(requests)
     return [_answer(runtime, call, request, deadline) for call, (_, request) in zip(calls, requests, strict=True)]
 
 
 def request_one(runtime: Runtime, queue: DeviceQueue, request: Request, deadline: Deadline = FOREVER) -> Any:
-    """One device's answer, as quickly as can be."""
-    sender = runtime.sender
-    call = sender.send_inline(queue, request) or sender.run(lambda: sender.send(queue, request))
-    answer = runtime.cluster.guarded(call.reply.get_small, min(_QUICK_READ_SECONDS, deadline.remaining()))
-    if answer is None:
-        sender.fallbacks["quick read", "the answer was late, large or empty"] += 1
-        return raise_failure(_answer(runtime, call, request, deadline))
-    call.note_answer()
-    return raise_failure(_after_warning(runtime, answer))
+    """One device's answer. Raises if the device is lost."""
+    (call,) = runtime.sender.request([(queue, request)])
+    return raise_failure(_answer(runtime, call, request, deadline))
 
 
 def _after_warning(runtime: Runtime, answer: Any) -> Any:
@@ -72,7 +63,7 @@ def control(runtime: Runtime, queue: DeviceQueue, method: str, *args: Any) -> Ca
     def call() -> Call:
         if queue.entries or not queue.started:
             runtime.sender.send(queue)
-        return Call(queue, queue.in_flight, 0, runtime.cluster.call(queue.device, method, *args))
+        return Call(queue, queue.in_flight, 0, queue.channel.call(method, *args))
 
     return runtime.sender.run(call)
 
@@ -95,8 +86,11 @@ def _wait(runtime: Runtime, call: Call, request: Request, deadline: Deadline) ->
     queue, early_answer, progress = call.queue, None, None
     try:
         while not call.is_stale:  # Ray takes half a minute to give up on an object on a lost node
-            with suppress(Empty):
+            try:
                 answer = call.reply.get(deadline.remaining())
+            except Empty:
+                pass
+            else:
                 call.note_answer()
                 return answer if answer is not None or early_answer is None else wait_for(early_answer.reply)
             # The values may exist already, with only later, slower ops between them and this read.

@@ -1,5 +1,6 @@
 """A table of a context's devices."""
 
+import time
 from typing import NamedTuple
 
 from eagre.actors.nodes import DeviceInfo
@@ -13,11 +14,12 @@ from eagre.engine.runtime.requests import control
 from eagre.engine.runtime.runtime import Runtime
 
 _TIMEOUT_SECONDS = 5
-_HEADER = ("device", "node", "state", "pid", "queued", "memory", "restarts")
+_CONNECT_SECONDS = 1
+_HEADER = ("device", "node", "state", "carrier", "pid", "queued", "memory", "restarts")
 _TONES: dict[str, html.Tone] = {"running": "good", "not answering": "busy", "rebuilding": "busy", "dead": "bad"}
 
 
-class DeviceStatus(NamedTuple):
+class _Fields(NamedTuple):
     device: str
     node: str
     state: str  # "not started", "running", "not answering", "rebuilding" or "dead"
@@ -26,6 +28,11 @@ class DeviceStatus(NamedTuple):
     queued: int  # batches sent and not yet finished
     memory: int
     restarts: int
+
+
+class DeviceStatus(_Fields):
+    # "unix", "tcp" or "ray", for a running device. It is no field, since programs may unpack those.
+    carrier: str | None = None
 
     def _figures(self) -> tuple[str, ...]:
         return str(self.pid or "-"), str(self.queued), format_bytes(self.memory), str(self.restarts)
@@ -40,7 +47,7 @@ class Status(list[DeviceStatus]):
         rows: list[tuple[str, ...]] = [_HEADER]
         for row in self:
             state = f"{row.state}, simulated" if row.simulated else row.state
-            rows.append((row.device, row.node, state, *row._figures()))
+            rows.append((row.device, row.node, state, row.carrier or "-", *row._figures()))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), *self._notes()])
 
@@ -49,8 +56,9 @@ class Status(list[DeviceStatus]):
         for row in self:
             name = html.tag("code", short_name(row.device), title=row.device)
             device = html.join(name, html.muted(" simulated") if row.simulated else "")
-            rows.append((device, row.node, html.badge(row.state, _TONES.get(row.state, "plain")), *row._figures()))
-        return html.document(html.table(_HEADER, rows, numeric=range(3, len(_HEADER))), *map(html.muted, self._notes()))
+            state = html.badge(row.state, _TONES.get(row.state, "plain"))
+            rows.append((device, row.node, state, row.carrier or "-", *row._figures()))
+        return html.document(html.table(_HEADER, rows, numeric=range(4, len(_HEADER))), *map(html.muted, self._notes()))
 
     def _notes(self) -> list[str]:
         return [f"restarts of the scheduler: {self.scheduler_restarts}"] if self.scheduler_restarts else []
@@ -80,5 +88,10 @@ def _row(runtime: Runtime, info: DeviceInfo, call: Call | None, deadline: Deadli
     except UnavailableError as error:
         lost = runtime.handle_death(call, error.message)
         return row._replace(state="dead" if lost else "rebuilding", restarts=call.queue.epoch)
-    queued = runtime.sender.run(lambda: len(call.queue.in_flight.unfinished()))
-    return row._replace(state="running", pid=health["pid"], queued=queued, memory=health["current"])
+    channel, connecting = call.queue.channel, Deadline(min(_CONNECT_SECONDS, deadline.remaining()))
+    while not channel.dialer.has_tried and connecting.remaining():  # a device that has only just started
+        time.sleep(0.002)
+    queued, carrier = runtime.sender.run(lambda: (len(call.queue.in_flight.unfinished()), channel.carrier))
+    row = row._replace(state="running", pid=health["pid"], queued=queued, memory=health["current"])
+    row.carrier = carrier
+    return row

@@ -74,14 +74,14 @@ def test_a_cancelled_op_stays_so_if_the_device_dies_before_it_can_say_so(tmp_pat
         eg.cancel()
         (cancellation,) = eg.context()._queue(running.device).cancellations
         assert cancellation.call.reply.done(5)
-        cancellation.call.reply.ref.lose(0)
+        cancellation.call.ref.lose(0)
         for _ in range(2):
             kill(running.device)
             assert running.tolist() == [1]
             with pytest.raises(CancelledError):
                 dropped.numpy()
 
-    simulate(work, 1, tmp_path)
+    simulate(work, 1, tmp_path, transport="ray")
 
 
 def test_an_impure_ops_own_failure_outlives_a_death_later_in_its_batch(tmp_path):

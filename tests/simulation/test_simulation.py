@@ -1,4 +1,4 @@
-"""Random programs under random schedules and crashes end with the fault-free bits, or with a promised error."""
+"""Random programs under random schedules, crashes and bad links give the fault-free bits, or a promised error."""
 
 import contextlib
 import os
@@ -101,12 +101,14 @@ def program(seed, reads):
     raise AssertionError("the unread failures never end")
 
 
-def simulate(work, seed, folder, *, crashes=0, turns=0, cramped=False, **options):
-    """Runs `work` in a context of a new world, in which there are crashes during the first so many turns."""
+def simulate(work, seed, folder, *, crashes=0, bad_links=0, turns=0, cramped=False, **options):
+    """Runs `work` in a context of a new world, in which there are faults during the first so many turns."""
     with pytest.MonkeyPatch.context() as monkeypatch:
-        now.world, now.poisonous = World(seed, folder, monkeypatch, head_memory=1 if cramped else 1 << 30), crashes > 0
+        settings = {"head_memory": 1 if cramped else 1 << 30, "transport": options.get("transport")}
+        now.world, now.poisonous = World(seed, folder, monkeypatch, **settings), crashes > 0
         draw, results = world.clock.draw, []
         moments = sorted(draw.randrange(turns) for _ in range(crashes))
+        spoiled = {draw.randrange(turns) for _ in range(bad_links)}
         context = eg.Context(cpu_devices=2, gpus=0, **options)
         launches.clear()
 
@@ -118,6 +120,10 @@ def simulate(work, seed, folder, *, crashes=0, turns=0, cramped=False, **options
             context.close()
 
         def maybe_crash():
+            if world.errors:
+                raise world.errors[0]
+            if world.clock.turns in spoiled:
+                world.spoil_link()
             running = [actor for actor in world.actors if actor.alive]
             # Checkpoints and replays are brief, so a crash that is due later may come early for them.
             ripe = [actor for actor in running if actor.doing in ("snapshot", "restore", "replay")]
@@ -152,7 +158,8 @@ def test_a_program_survives_crashes_at_any_moment(seed, tmp_path):
     for schedule in range(SCHEDULES):
         options = {"cramped": schedule % 10 == 8, "recovery": schedule % 10 != 9}
         number, crashes = 1000 * schedule + seed, 1 + schedule % 4
-        actual = simulate(lambda: outcome(seed), number, tmp_path, crashes=crashes, turns=turns, **options)
+        faults = {"crashes": crashes, "bad_links": schedule % 3 * 4, "transport": "auto" if schedule % 7 else "ray"}
+        actual = simulate(lambda: outcome(seed), number, tmp_path, turns=turns, **faults, **options)
         allowed = excuses(seed, **options)
         for position, (got, wanted) in enumerate(
             zip(actual, expected, strict=options["recovery"] and not options["cramped"])
@@ -163,6 +170,18 @@ def test_a_program_survives_crashes_at_any_moment(seed, tmp_path):
         seen, whole = seen + world.seen, whole + (actual == expected)
     assert all(seen[moment] for moment in ("run", "snapshot", "replay", "scheduler")), seen
     assert seed % 2 or whole > SCHEDULES / 2
+
+
+@pytest.mark.parametrize("seed", range(0, PROGRAMS, 2))
+def test_bad_links_change_nothing_and_restart_nothing(seed, tmp_path):
+    expected = simulate(lambda: outcome(seed), 0, tmp_path, transport="ray")
+    turns, seen = world.clock.turns, Counter()
+    for schedule in range(SCHEDULES // 2):
+        faults = {"bad_links": 5 * schedule, "turns": 2 * turns, "recovery": schedule % 3 > 0}
+        assert simulate(lambda: outcome(seed), 1000 * schedule + seed, tmp_path, **faults) == expected, schedule
+        assert len(world.actors) == 1 + len(DEVICES)
+        seen += world.seen
+    assert all(seen[fault] for fault in ("cut", "stall", "half a frame", "repeat", "gap")), seen
 
 
 def test_what_a_cancellation_reached_is_the_same_after_a_crash(tmp_path):

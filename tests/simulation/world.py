@@ -1,6 +1,6 @@
 """A cluster without Ray, with Ray's ways of failing. The client, the scheduler and the devices in it are the real ones.
 
-Calls keep their order only from one caller to one thread of an actor; replies keep none, and die with their sender.
+Calls keep their order only from one caller to the scheduler; replies keep none, and die with their sender.
 """
 
 import pickle
@@ -9,6 +9,7 @@ from collections import Counter, defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
 
+import links
 from clockwork import Clockwork, Queue
 
 from eagre.actors import scheduler
@@ -16,13 +17,14 @@ from eagre.actors.nodes import devices_of
 from eagre.actors.scheduler_state import OpsFailed, SchedulerState
 from eagre.devices.backends.hardware import Hardware
 from eagre.devices.execution.progress import Progress
+from eagre.devices.protocol import connections
 from eagre.devices.protocol.answers import unpack
 from eagre.devices.protocol.errors import FailedPreconditionError, UnavailableError
 from eagre.devices.protocol.network import LostObjectError
-from eagre.devices.server import imports, snapshots
-from eagre.devices.server.service import CONTROL_METHODS, Service
+from eagre.devices.server import moves, snapshots, stream
+from eagre.devices.server.service import Service
 from eagre.engine.base import deadlines
-from eagre.engine.client import history, sender
+from eagre.engine.client import channel, history, sender
 from eagre.engine.client.recovery import checkpoints, supervisor
 from eagre.engine.ops import creation
 from eagre.engine.runtime import runtime
@@ -71,37 +73,44 @@ class Actor(Shared):
         super().__init__()
         self.world, self.name, self.node = world, name, node
         self.dead_at, self.alive, self.doing, self.op = float("inf"), True, "nothing", None
-        self._inboxes, self._unanswered = defaultdict(deque), []
-        self._tasks = [world.clock.spawn(partial(self._serve, group)) for group in ("main", "control")]
+        self._inboxes, self._unanswered, self._tasks, self.sockets = defaultdict(deque), [], [], []
+        self.spawn(self._serve)
         self.target = make(self)
         world.actors.append(self)
 
     def __getattr__(self, method):
         return SimpleNamespace(remote=partial(self.call, "scheduler", method))
 
+    def spawn(self, work):
+        if self.alive:
+            self._tasks = [task for task in self._tasks if not task.dead] + [self.world.clock.spawn(work)]
+
     def call(self, caller, method, *args):
         ref = Ref(self.world.clock)
         ref.fails_at = self.dead_at
-        group = "control" if method in CONTROL_METHODS else "main"
-        self._inboxes[group, caller].append((method, pickle.dumps(args), ref))
+        self._inboxes[caller].append((method, pickle.dumps(args), ref))
         self._unanswered.append(ref)
         return ref
 
-    def _serve(self, group):
+    def _serve(self):
         clock = self.world.clock
 
         def waiting():
-            return [inbox for (ours, _), inbox in self._inboxes.items() if ours == group and inbox]
+            return [inbox for inbox in self._inboxes.values() if inbox]
 
         clock.sleep(clock.draw.random() / 4)
         while clock.wait(waiting):
-            method, args, ref = clock.draw.choice(waiting()).popleft()
-            if group == "main":
-                self.doing = method
-            answer = getattr(self.target, method)(*pickle.loads(args))
-            if group == "main":
-                self.doing = "nothing"
-            self._tasks.append(clock.spawn(partial(self._reply, ref, answer, pickle.dumps(answer))))
+            call = partial(self._answer, *clock.draw.choice(waiting()).popleft())
+            call() if self.name == "scheduler" else self.spawn(call)
+
+    def _answer(self, method, args, ref):
+        def respond(answer):
+            self.spawn(partial(self._reply, ref, answer, pickle.dumps(answer)))
+
+        if method == "submit":
+            self.target.submit(respond, *pickle.loads(args))
+        else:
+            respond(None if method == "address" else getattr(self.target, method)(*pickle.loads(args)))
 
     def _reply(self, ref, answer, data):
         self._unanswered.remove(ref)
@@ -112,8 +121,34 @@ class Actor(Shared):
             self.alive, self.dead_at = False, self.world.clock.now + delay
             for task in self._tasks:
                 self.world.clock.freeze(task)
+            for end in self.sockets:  # a dead node closes nothing
+                end.other.stall(both_ways=True) if delay else end.shutdown()
             for ref in (*self._unanswered, *(ref for ref in _shared if type(ref) is Ref and ref.owner is self)):
                 ref.lose(delay)
+
+
+class Device(Service):
+    """Notes what it is doing, and in what order its calls come."""
+
+    def __init__(self, actor, *args):
+        super().__init__(*args)
+        self._actor = actor
+
+    def submit(self, respond, client, number, acknowledged, is_repeat, *call):
+        inbox, seen = self._stream(client).inbox, self._actor.world.seen
+        seen["repeat"] += number < inbox._next or number in inbox._calls
+        seen["gap"] += number > inbox._next and number - 1 not in inbox._calls
+        super().submit(respond, client, number, acknowledged, is_repeat, *call)
+
+    def _call(self, method, args):
+        self._actor.doing = method
+        try:
+            return super()._call(method, args)
+        except Exception as error:
+            self._actor.world.errors.append(error)
+            raise
+        finally:
+            self._actor.doing = "nothing"
 
 
 class Network:
@@ -127,6 +162,18 @@ class Network:
         self._actor.doing = "snapshot"
         self._actor.world.clock.pause()
         return self._actor.world.store(data, self._actor)
+
+    def call(self, device, method, *args):
+        device.call(self._actor, method, *args)
+
+    def ask(self, device, method, *args):
+        return device.call(self._actor, method, *args).get(float("inf"), LostObjectError)
+
+    def connect(self, device, client):
+        return self._actor.world.connect(device, client, self._actor)
+
+    def in_background(self, work):
+        self._actor.spawn(work)
 
     def report(self, failures):
         try:
@@ -162,9 +209,6 @@ class Reply:
         except TimeoutError:
             raise queue.Empty from None
 
-    def get_small(self, timeout):
-        return self.get() if self.done(timeout) and self.ref.data else None
-
     def done(self, timeout=0):
         return self.ref is None or self.ref._clock.wait(self.ref.ended, timeout)
 
@@ -175,26 +219,27 @@ class Reply:
 class World:
     """It is also the client's `Cluster`."""
 
-    sends_at_once = True
-
-    def __init__(self, seed, folder, monkeypatch, *, head_memory=1 << 30):
+    def __init__(self, seed, folder, monkeypatch, *, head_memory=1 << 30, transport="auto"):
         _shared.clear()
         self.clock = clock = Clockwork(seed)
         self.actors, self.devices, self.current = [], {}, None
         self.seen = Counter()  # the kinds of moment at which something died
         self.died_in = Counter()  # by device and op
+        self.sockets, self.errors, self._transport = [], [], transport
         self._folder, self._closed = folder, None
         self._memory = {HEAD: head_memory, WORKER: 1 << 30}
         self._node_ends = {HEAD: float("inf"), WORKER: float("inf")}
         self.start_scheduler(SchedulerState())
-        for module in (checkpoints, deadlines, imports, supervisor):
+        for module in (channel, checkpoints, connections, deadlines, moves, supervisor):
             monkeypatch.setattr(module, "time", clock)
-        monkeypatch.setattr(sender, "threading", clock)
+        for module in (connections, sender):
+            monkeypatch.setattr(module, "threading", clock)
+        monkeypatch.setattr(stream, "Poller", partial(links.Poller, clock))
         monkeypatch.setattr(sender, "SimpleQueue", partial(Queue, clock, queue.Empty))
         monkeypatch.setattr(sender, "History", partial(history.History, clock.draw.choice([20_000, 60_000, 10**6])))
         monkeypatch.setattr(runtime, "open_cluster", lambda address: self)
         monkeypatch.setattr(scheduler, "ray", SimpleNamespace(wait=self._wait_for_all))
-        for module in (creation, snapshots):
+        for module in (creation, moves, snapshots):
             monkeypatch.setattr(module, "INLINE_BYTES", SMALL)
 
     def _wait_for_all(self, refs, num_returns, timeout):
@@ -212,6 +257,18 @@ class World:
             self.seen[actor.doing if actor.name != "scheduler" else "scheduler"] += 1
             self.died_in[actor.name, actor.op] += actor.op not in (None, -1)
             actor.kill(delay)
+
+    def spoil_link(self):
+        draw = self.clock.draw
+        if ends := [end for end in self.sockets if not (end.ended or end.stalled or end.other.stalled)]:
+            end = draw.choice([end for end in ends if end.incoming] or ends)
+            self.seen["half a frame"] += bool(end.incoming)
+            if draw.random() < 0.5:
+                self.seen["cut"] += 1
+                end.cut()
+            else:
+                self.seen["stall"] += 1
+                end.stall(both_ways=draw.random() < 0.5)
 
     def crash_node(self):
         if self._node_ends[WORKER] > self.clock.now + NODE_DEATH_SECONDS:
@@ -260,7 +317,8 @@ class World:
         def make(actor):
             progress = Progress.at(self._folder / "-".join(map(str, (options.owner, *options.info.name, node))))
             progress.running = Running(actor, progress.running)
-            return Service(Hardware(None), Network(actor, self.scheduler), options.owner, progress, options.loss)
+            network = Network(actor, self.scheduler)
+            return Device(actor, name, Hardware(None), network, options.owner, progress, options.loss)
 
         if name in self.devices:
             self.devices[name].kill()
@@ -276,10 +334,21 @@ class World:
         return self.clock.now >= self.devices[device].dead_at
 
     def call(self, device, method, *args):
-        return Reply(self.devices[device].call("client", method, *args))
+        return Reply(device.call("client", method, *args))
 
-    def run(self, device, payload, sources):
-        return self.call(device, "run", payload, sources)
+    def connect(self, device, client, caller=None):
+        device.call(caller, "address").get(float("inf"), ConnectionError)
+        if self._transport == "ray":
+            return None
+        if not device.alive or self.clock.draw.random() < 0.1:
+            raise ConnectionRefusedError
+        ours, theirs = links.pair(self.clock)
+        self.sockets += ours, theirs
+        device.sockets.append(theirs)
+        if caller is not None:
+            caller.sockets.append(ours)
+        device.target.adopt(client, links.SimulatedConnection(theirs))
+        return links.SimulatedConnection(ours)
 
     def put(self, data):
         return self.store(data)

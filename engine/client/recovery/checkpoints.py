@@ -6,13 +6,15 @@ that point, so a device needs only its own part and its own later batches.
 
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
 from functools import partial
+from queue import Empty
 from typing import Any, NamedTuple
 
 from eagre.devices.memory.allocator import format_bytes
 from eagre.devices.protocol import variants
-from eagre.devices.protocol.errors import CancelledError, ResourceExhaustedError
+from eagre.devices.protocol.errors import CancelledError, ResourceExhaustedError, UnavailableError
 from eagre.devices.protocol.instructions import Request
 from eagre.devices.server.snapshots import Known, Snapshot, View
 from eagre.engine.base.deadlines import NO_ANSWER, wait_for
@@ -40,6 +42,7 @@ class Attempt(NamedTuple):
     segments: int  # how many of the log's segments it replaces
     parts: list[Part]
     began: float
+    below: int  # the keys of the moves before it are lower
 
 
 class Checkpoints:
@@ -55,6 +58,10 @@ class Checkpoints:
         self._shares: defaultdict[DeviceQueue, float] = defaultdict(float)  # how much of the log each device fills
         self._counted = 0  # the segments in those shares
         self._warned = False
+        self._releases: deque[tuple[list[Call], int]] = deque()  # cuts without values, until the devices reach them
+        self._kept: dict[DeviceQueue, int] = {}  # the bytes that devices have said they keep for their peers
+        self._kept_asked: dict[DeviceQueue, Call] = {}
+        self._checked = 0  # the segments whose moves have been looked at
         self.pinned_budget = MAX_PINNED_BYTES
 
     def periodic_check(self, elapsed: float) -> None:
@@ -65,6 +72,36 @@ class Checkpoints:
         if sender.history.recent:
             sender.history.measure(sender.cluster.sizes)
             self.pinned_budget = min(MAX_PINNED_BYTES, self._manager.store_bytes() // _STORE_SHARE)
+        self._measure_moves()
+        while self._releases and all(call.is_stale or call.reply.done() for call in self._releases[0][0]):
+            self._release(self._releases.popleft()[1])
+
+    def _measure_moves(self) -> None:
+        """Only the senders know the sizes of moves whose specs lack them."""
+        recent = self._sender.history.recent
+        unsized = {segment.queue for segment in recent[self._checked :] if segment.traffic.has_unknown_size}
+        self._checked, senders = len(recent), {peer for queue in unsized for peer in queue.peers}
+        for queue, call in list(self._kept_asked.items()):
+            if call.reply.done():
+                with suppress(Empty, UnavailableError):
+                    self._kept[queue] = call.reply.get()
+                if self._kept_asked.pop(queue).number > queue.in_flight.finished:  # it may not have sent them yet
+                    senders.add(queue)
+        for queue in senders - self._kept_asked.keys():
+            if queue.started:
+                last = queue.in_flight.calls[-1][0].number if queue.in_flight.calls else 0
+                reply = queue.channel.call("kept_bytes", self._sender.client)
+                self._kept_asked[queue] = Call(queue, queue.in_flight, last, reply)
+
+    def _release(self, below: int) -> None:
+        """Lets the devices drop what they have sent each other, which no replay will need."""
+        for queue in self._sender.queues:
+            if queue.peers and queue.started:
+                queue.channel.call("release", self._sender.client, below)
+
+    def _cut(self, segments: int, checkpoint: dict[DeviceQueue, Snapshot]) -> None:
+        self._sender.history.cut(segments, checkpoint)
+        self._kept, self._kept_asked, self._checked = {}, {}, 0
 
     def poll(self) -> None:
         if not (self._attempt or self._paused) and (self._fullness() > 1 / 2 or self._busy > _BUSY_SECONDS):
@@ -83,24 +120,26 @@ class Checkpoints:
 
     def _fullness(self) -> float:
         history = self._sender.history
-        return max(history.recent_weight / history.budget, history.pinned / self.pinned_budget)
+        pinned = max(history.pinned, sum(self._kept.values()))
+        return max(history.recent_weight / history.budget, pinned / self.pinned_budget)
 
     def begin(self) -> None:
         sender = self._sender
         sender.flush()
         self._busy = 0.0
         if not self._keeps_values:
-            sender.history.cut(len(sender.history.recent), {})
+            self._cut(len(sender.history.recent), {})
             for queue in sender.queues:
                 queue.cancellations = []
-                queue.in_flight.retire(ask=True)  # its calls hold their imports too
+            if calls := [sender.send(queue) for queue in sender.queues if queue.peers and queue.started]:
+                self._releases.append((calls, next(sender.ids)))
             return
         queues = [queue for queue in sender.queues if queue.started]
         room = self._room() // max(len(queues), 1)
         parts = [self._ask(queue, room if self._deaths[queue] < _MAX_DEATHS else 0) for queue in queues]
         self._shares.clear()
         self._counted = 0
-        self._attempt = Attempt(len(sender.history.recent), parts, time.monotonic())
+        self._attempt = Attempt(len(sender.history.recent), parts, time.monotonic(), next(sender.ids))
         sender.cluster.in_background(partial(self._copy_snapshots, self._attempt))
 
     def abandon(self, dead: DeviceQueue) -> None:
@@ -134,7 +173,8 @@ class Checkpoints:
             for part in attempt.parts:
                 snapshot = wait_for(part.call.reply, while_=lambda: self._attempt is attempt)
                 part.call.note_answer()
-                part.call.reply.release()  # or it would pin every buffer until the last is copied
+                # Or it would pin every buffer until the last is copied.
+                part.call.reply.release()  # type: ignore[union-attr]
                 for key in list(snapshot.stored):
                     self._copy_here(snapshot.stored, key, attempt)
                 snapshots.append(snapshot)  # type: ignore[union-attr]
@@ -166,7 +206,8 @@ class Checkpoints:
             queue.cancellations = [later for later in queue.cancellations if later.call.number > part.call.number]
             queue.stopped = {}  # a death would have ended this attempt, so they are all from before it
             self._warn_of_unsaved(queue, whole)
-        history.cut(attempt.segments, checkpoint)
+        self._cut(attempt.segments, checkpoint)
+        self._release(attempt.below)
         self._deaths.clear()
 
     def _warn_of_unsaved(self, queue: DeviceQueue, snapshot: Snapshot) -> None:

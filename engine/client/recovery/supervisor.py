@@ -13,7 +13,7 @@ from eagre.devices.protocol.failures import Failure
 from eagre.engine.client.device_manager import DeviceManager
 from eagre.engine.client.queues import Call, DeviceQueue, InFlight
 from eagre.engine.client.recovery.checkpoints import Checkpoints
-from eagre.engine.client.recovery.replaying import renew_imports, replay
+from eagre.engine.client.recovery.replaying import replay
 from eagre.engine.client.recovery.silence import SilenceWatch
 from eagre.engine.client.scheduler_link import SchedulerLink
 from eagre.engine.client.sender import Backpressure, Sender
@@ -49,13 +49,15 @@ class Supervisor:
         self._manager.start(queue)
 
     def poll(self, *, idle: bool) -> None:
-        """Called between batches. It asks Ray about replies only when `idle`, as that takes a core from a kernel."""
+        """Called between batches. It asks about replies only when `idle`, as that takes a core from a kernel."""
         for queue in self._sender.queues:
             if (last := queue.in_flight.retire(ask=idle)) is not None:
                 self._check_reply(last)
         if (elapsed := time.monotonic() - self._last_check) >= HEALTH_CHECK_SECONDS:
             self._last_check += elapsed
             self._check_health()
+            for channel in self._manager.channels.values():
+                channel.periodic_check(elapsed)
             self.checkpoints.periodic_check(elapsed)
             self._silence.periodic_check(elapsed)
         self.checkpoints.poll()
@@ -63,13 +65,17 @@ class Supervisor:
     def backpressure(self) -> Backpressure:
         return self.checkpoints.backpressure()
 
+    def close(self) -> None:
+        for channel in self._manager.channels.values():
+            channel.close()
+
     def _check_health(self) -> None:
         cluster = self._sender.cluster
         if cluster.scheduler_is_dead():
             self._scheduler.rebuild()
         for queue in self._sender.queues:
             if queue.started and cluster.device_is_dead(queue.device):  # a call to it fails with the cause
-                self._check_reply(Call(queue, queue.in_flight, 0, cluster.call(queue.device, "health")))
+                self._check_reply(Call(queue, queue.in_flight, 0, queue.channel.call("health")))
         for job in self.periodic_jobs:
             job()
 
@@ -121,9 +127,8 @@ class Supervisor:
         _logger.warning("eagre: %s died, and its tensors are being rebuilt%s (%s)", queue.device, where, cause)
         queue.restart(epoch, moved=moves)
         self._manager.start(queue)
-        self._restart_reports[queue.in_flight] = self._sender.cluster.call(queue.device, "died_during_replay")
+        self._restart_reports[queue.in_flight] = queue.channel.call("died_during_replay")
         replay(self._sender, queue)
-        renew_imports(self._sender, queue, for_good=False)
 
     def _give_up(self, queue: DeviceQueue, epoch: int, cause: str) -> None:
         """The device starts afresh, and empty, when it is next used."""
@@ -133,4 +138,5 @@ class Supervisor:
         self._scheduler.tell(events.OpsFailed((loss,)))
         queue.lose(epoch, loss)
         sender.history.checkpoint.pop(queue, None)
-        renew_imports(sender, queue, for_good=True)
+        queue.channel.close()
+        self._manager.announce(queue)

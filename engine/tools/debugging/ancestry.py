@@ -1,13 +1,16 @@
 """Reads the log backwards, from a value to the ops behind it. The work is done on the caller's thread."""
 
+import heapq
 import itertools
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from operator import attrgetter
 
-from eagre.devices.protocol import pickling
-from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Batch, Record, Role, Step
+from eagre.devices.protocol import pickling, routes
+from eagre.devices.protocol.components import Component
+from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, QUEUE, SEND, STEP, Batch, Record, Role, Step
 from eagre.devices.protocol.programs import CALL, FUSED, Program
 from eagre.engine.client.history import Segment, records_by_output
 from eagre.engine.client.queues import DeviceQueue
@@ -31,19 +34,24 @@ class LoggedStep:
 
     __slots__ = ("count", "inputs", "queue", "step")
 
-    def __init__(self, step: Step, queue: DeviceQueue, queues: dict[str, DeviceQueue]) -> None:
-        self.step, self.queue, self.count = step, queue, len(step.outputs)
+    def __init__(self, sender: Sender, queue: DeviceQueue, record: Record) -> None:
+        self.step = step = Step.decode(record[STEP])
+        self.queue, self.count = queue, len(step.outputs)
+        source = _source(sender, queue, record, step) if step.is_move else queue
+        if source is None:  # another record gives this component its value
+            self.count = 0
         self.inputs = [
             (position, source)
             for position, role in enumerate(step.roles, OPERANDS)
-            if role is not Role.IMMEDIATE
-            for source in (_sources(step, queues) if role is Role.REMOTE else [queue])
+            if role is not Role.IMMEDIATE and source is not None
         ]
 
 
-def _sources(step: Step, queues: dict[str, DeviceQueue]) -> Sequence[DeviceQueue]:
-    source = queues.get(step.attrs.get("source", ""))
-    return () if source is None else source.members
+def _source(sender: Sender, queue: DeviceQueue, record: Record, step: Step) -> DeviceQueue | None:
+    members = sender.queues[record[QUEUE]].members
+    component = Component(step.device, members.index(queue), tuple(member.device for member in members))
+    name = routes.source_of(step, component)
+    return next((each for each in sender.queues if each.device == name), None)
 
 
 class Walk:
@@ -51,28 +59,42 @@ class Walk:
 
     def __init__(self, sender: Sender, queue: DeviceQueue, id: int, *, past_overwrites: bool = True) -> None:
         """Without `past_overwrites`, what a variable held before an assignment is not behind its new value."""
-        self._queues = {queue.device: queue for queue in sender.queues}
-        self._past_overwrites = past_overwrites
-        self._logged_steps: dict[DeviceQueue, dict[bytes, LoggedStep]] = {queue: {} for queue in self._queues.values()}
-        self.wanted: dict[DeviceQueue, set[int]] = {queue: set() for queue in self._queues.values()}
+        self._sender, self._past_overwrites, queues = sender, past_overwrites, sender.queues.copy()
+        self._logged_steps: dict[DeviceQueue, dict[bytes, LoggedStep]] = {queue: {} for queue in queues}
+        self.wanted: dict[DeviceQueue, set[int]] = {queue: set() for queue in queues}
         for member in queue.members:
             self.wanted[member].add(id)
 
     def logged_step(self, queue: DeviceQueue, record: Record) -> LoggedStep:
         known, code = self._logged_steps[queue], record[STEP]
         if code not in known:
-            known[code] = LoggedStep(Step.decode(code), queue, self._queues)
+            known[code] = LoggedStep(self._sender, queue, record)
         return known[code]
 
     def through(self, segments: Sequence[Segment]) -> Iterator[tuple[Segment, LoggedStep, Record]]:
-        """The latest op first. A move is sent after its source, so each op comes before its inputs."""
-        wanted = self.wanted
+        """Each op before its inputs, as devices take turns: the one that has reached the latest `send` goes on."""
+        by_queue: dict[DeviceQueue, list[Segment]] = {}
+        for segment in segments:
+            if segment.queue.peers or self.wanted[segment.queue]:
+                by_queue.setdefault(segment.queue, []).append(segment)
+        turns = [(-math.inf, queue.index, self._backwards(queue, its)) for queue, its in by_queue.items()]
+        heapq.heapify(turns)
+        while turns and any(self.wanted.values()):
+            _, index, records = heapq.heappop(turns)
+            for segment, logged_step, record in records:
+                if logged_step.step.op == SEND:
+                    heapq.heappush(turns, (-record[OUTPUT], index, records))
+                    break
+                yield segment, logged_step, record
+
+    def _backwards(self, queue: DeviceQueue, segments: list[Segment]) -> Iterator[tuple[Segment, LoggedStep, Record]]:
+        """One device's ops that are wanted, and its sends."""
+        wanted, here, known = self.wanted, self.wanted[queue], self._logged_steps[queue]
         for segment in reversed(segments):
-            here, known = wanted[segment.queue], self._logged_steps[segment.queue]
-            for record in reversed(Batch.decode(segment.payload).entries) if here else ():
+            for record in reversed(Batch.decode(segment.payload).entries) if here or segment.traffic.sends else ():
                 if type(record) is not tuple:
                     continue
-                logged_step, id = known.get(record[STEP]) or self.logged_step(segment.queue, record), record[OUTPUT]
+                logged_step, id = known.get(record[STEP]) or self.logged_step(queue, record), record[OUTPUT]
                 inputs = logged_step.inputs
                 if logged_step.count == 1 and id in here:
                     here.remove(id)
@@ -80,10 +102,12 @@ class Walk:
                     if not self._past_overwrites and logged_step.step.op == "assign" and id + 1 not in here:
                         inputs = inputs[-1:]
                     here.difference_update(outputs)
+                elif logged_step.step.op == SEND:
+                    inputs = []
                 else:
                     continue
-                for position, queue in inputs:
-                    wanted[queue].add(record[position])
+                for position, source in inputs:
+                    wanted[source].add(record[position])
                 yield segment, logged_step, record
 
 

@@ -1,17 +1,17 @@
 """Finds the first NaN or infinity behind a tensor, by having the devices replay the ops behind it."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eagre.devices.protocol import components, variants
 from eagre.devices.protocol.errors import CancelledError, FailedPreconditionError, OpError, UnavailableError
 from eagre.devices.protocol.failures import Failure
-from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, STEP, Entry, Request, Role, Step
+from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, Entry, Request, Role
 from eagre.devices.protocol.names import short_name
-from eagre.devices.server.imports import Source
+from eagre.devices.protocol.routes import KEY
 from eagre.devices.server.search_messages import DROPPED, Finding, SearchRequest, SearchSetup, earliest
 from eagre.devices.server.snapshots import Snapshot, View
 from eagre.engine.base.deadlines import wait_for
@@ -86,14 +86,15 @@ class _Part(NamedTuple):
 
     queue: DeviceQueue
     entries: list[Entry]  # the latest first
-    sources: dict[int, Source]
+    sources: dict[int, Any]
+    messages: dict[DeviceQueue, dict[int, int]]  # by the device that keeps them, the id that each key becomes
     moves: list[tuple[int, tuple[DeviceQueue, int]]]  # each one's id, and its source
     asked: set[int]
     logged_steps: set[LoggedStep]
 
     @classmethod
     def on(cls, queue: DeviceQueue, *asked: int) -> "_Part":
-        return cls(queue, [], {}, [], set(asked), set())
+        return cls(queue, [], OrderedDict(), {}, [], set(asked), set())
 
 
 def _search(value: Value, finder: Finder, nan_only: bool) -> Finding | None:
@@ -102,7 +103,9 @@ def _search(value: Value, finder: Finder, nan_only: bool) -> Finding | None:
     walk = Walk(sender, value.kind.queue, value.id)
     parts = list(_slice(value, walk, segments))[::-1]
     queues = list({part.queue for part in parts})
-    for answer in request_all(runtime, [(queue, Request("describe")) for queue in queues]):  # this rebuilds a dead one
+    senders = list({queue for part in parts for queue in part.messages if queue.started}.difference(queues))
+    answers = request_all(runtime, [(queue, Request("describe")) for queue in queues + senders])  # rebuilds a dead one
+    for answer in answers[: len(queues)]:
         raise_failure(answer)
     firsts = {
         queue: SearchSetup(
@@ -115,24 +118,28 @@ def _search(value: Value, finder: Finder, nan_only: bool) -> Finding | None:
     }
     ticket, findings = next(sender.ids), dict[tuple[DeviceQueue, int], Finding | None]()
     try:
-        for queue, entries, sources, moves, asked, _ in parts:
+        for queue, entries, sources, messages, moves, asked, _ in parts:
+            for origin, ids in messages.items():
+                kept = _call(runtime, origin, "kept", tuple(ids)) if origin.started else {}
+                sources.update((ids[key], message) for key, message in kept.items())
             inherited = {id: finding for id, source in moves if (finding := findings.get(source))}
             request = SearchRequest(
                 ticket, queue.device, entries[::-1], sources, inherited, asked, firsts.pop(queue, None)
             )
-            findings |= {(queue, id): finding for id, finding in _run(runtime, request).items() if finding}
+            found = _call(runtime, queue, "search", request)
+            findings |= {(queue, id): finding for id, finding in found.items() if finding}
     finally:
         for queue in queues:
-            sender.post(partial(runtime.cluster.call, queue.device, "end_search", sender.client, ticket))
+            sender.post(partial(queue.channel.call, "end_search", sender.client, ticket))
     return earliest(findings.get((queue, value.id)) for queue in value.kind.queue.members)
 
 
-def _run(runtime: Runtime, request: SearchRequest) -> dict[int, Finding | None]:
-    reply = runtime.sender.run(partial(runtime.cluster.call, request.device, "search", runtime.client, request))
+def _call(runtime: Runtime, queue: DeviceQueue, method: str, argument: Any) -> dict[int, Any]:
+    reply = runtime.sender.run(lambda: queue.channel.call(method, runtime.client, argument))
     try:
         answer = wait_for(reply)
     except UnavailableError as error:
-        raise UnavailableError(f"{request.device} died during the search; try it again ({error})") from None
+        raise UnavailableError(f"{queue.device} died during the search; try it again ({error})") from None
     if isinstance(answer, OpError):
         raise answer
     return answer
@@ -184,11 +191,13 @@ def _slice(value: Value, walk: Walk, segments: Sequence[Segment]) -> Iterator[_P
             if logged_step.step.op == RECEIVE:
                 asked[source_queue].add(source)
                 part.moves.append((id, (source_queue, source)))
+                if id not in segment.imports:
+                    part.messages.setdefault(source_queue, {})[record[KEY]] = id
             elif source not in read[queue]:
                 read[queue].add(source)
                 part.entries.append(source)
         if id in segment.imports:
-            part.sources[id] = Source(segment.imports[id].ref, renewable=False)
+            part.sources[id] = segment.imports[id].ref
         part.logged_steps.add(logged_step)
         part.entries.append(record)
     yield from [part] if part else []
@@ -199,13 +208,12 @@ def _slice(value: Value, walk: Walk, segments: Sequence[Segment]) -> Iterator[_P
 
 def _traced_to_host_data(runtime: Runtime, finding: Finding, finder: Finder) -> Finding:
     """A value that could not be replayed is still the origin if it has no inputs, or is a copy of such."""
-    queues = {queue.device: queue for queue in runtime.sender.queues}
-    device, id = finding.device, finding.rank[1]
-    while (record := finder.record(queues[device].members[0], id)) is not None:
-        step = Step.decode(record[STEP])
-        if all(role is Role.IMMEDIATE for role in step.roles):
-            return finding._replace(device=device, record=record, gap=None)
-        if step.op != RECEIVE:
+    queue, id = runtime.queue(finding.device), finding.rank[1]
+    while (record := finder.record(queue, id)) is not None:
+        logged_step = LoggedStep(runtime.sender, queue, record)
+        if all(role is Role.IMMEDIATE for role in logged_step.step.roles):
+            return finding._replace(device=queue.device, record=record, gap=None)
+        if not (logged_step.step.is_move and logged_step.inputs):
             break
-        device, id = step.attrs["source"], record[OPERANDS]
+        queue, id = logged_step.inputs[0][1], record[OPERANDS]
     return finding

@@ -118,10 +118,7 @@ def _switch(runtime: Runtime, *, on: bool) -> list[Call]:
         sender.flush()
         runtime.manager.recording = on
         queues = [queue for queue in sender.queues if queue.started]
-        return [
-            Call(queue, queue.in_flight, 0, sender.cluster.call(queue.device, "record", sender.client, on))
-            for queue in queues
-        ]
+        return [Call(queue, queue.in_flight, 0, queue.channel.call("record", sender.client, on)) for queue in queues]
 
     return sender.run(tell)
 

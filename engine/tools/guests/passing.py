@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from eagre.actors import worker_state
-from eagre.devices.backends.transfers import DEVICE_TO_HOST
 from eagre.devices.protocol import variants
 from eagre.devices.protocol.errors import FailedPreconditionError, InvalidArgumentError
 from eagre.devices.protocol.instructions import OPERANDS, RECEIVE, STEP, Request, Role, Step
@@ -67,8 +66,8 @@ def _exported(value: Value) -> Any:
         return value.passed
     sender, queue = value.runtime.sender, value.kind.queue
     if not hasattr(value, "exported") or value.exported.is_stale:
-        value.exported = sender.run(lambda: sender.send(queue, Request("export", (value.id, DEVICE_TO_HOST))))
-    return value.exported.reply.shared_ref()
+        value.exported = sender.run(lambda: sender.send(queue, Request("export", (value.id,))))
+    return value.exported.ref
 
 
 def unpack(tensor: Tensor, state: Any) -> None:

@@ -82,7 +82,9 @@ class GuestDeviceManager(DeviceManager):
                 raise FailedPreconditionError(f"the program that owns {queue.device} did not start it for this task")
             time.sleep(_POLL_SECONDS)
         self._epochs[queue.device] = started.epoch
-        self._cluster.enter(queue.device, started.handle, self.losses.get(queue))
+        token = self._cluster.enter(queue.device, started.handle)
+        channel = self._open_channel(queue.device, started.handle)
+        channel.call("admit", self._sender.client, [token], self.losses.get(queue))
 
     def store_bytes(self) -> int:
         """Bounds the data that the log holds, as many guests share one object store."""
@@ -90,7 +92,8 @@ class GuestDeviceManager(DeviceManager):
 
     def give_up(self, queue: DeviceQueue, loss: Failure) -> None:
         self.losses[queue] = loss
-        self._cluster.abandon_calls(queue.device, loss)
+        queue.lost_below = loss.id
+        queue.channel.close()
 
 
 class GuestHistory(History):
@@ -102,7 +105,7 @@ class GuestHistory(History):
 
     def add(self, segment: Segment) -> None:
         super().add(segment)
-        self.imported[segment.queue] |= {id: each for id, each in segment.imports.items() if each.origin is None}
+        self.imported[segment.queue] |= segment.imports
 
     def keep_imports(self, live: Container[int]) -> None:
         for queue, imports in self.imported.items():
@@ -135,6 +138,7 @@ class GuestSupervisor(Supervisor):
         imported = self._history.imported.pop(queue, {})
         if not imported or cause.startswith(NO_START):
             queue.lose(queue.epoch + 1, loss)
+            self._manager.announce(queue)
             return
         queue.restart(queue.epoch + 1, moved=False)
         queue.start_afresh()
@@ -156,7 +160,6 @@ class GuestRuntime(Runtime):
             GuestCluster, private_ray.session(), self._handle.address, self.client
         )
         self.sender = Sender(self.client, cluster)
-        cluster.post = self.sender.post
         self.scheduler = GuestLink(self.sender)
         self.manager = GuestDeviceManager(self.sender, self.scheduler, cluster)
         self.supervisor = GuestSupervisor(self.sender, self.scheduler, self.manager, self._note_change)

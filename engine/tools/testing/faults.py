@@ -17,7 +17,9 @@ def kill_device(name: str | DeviceRecord) -> None:
     runtime.sender.run(runtime.sender.flush)
     if not queue.started:
         raise FailedPreconditionError(f"{queue.device} has no process to kill: a device starts with its first op")
+    channel = queue.channel
     _kill(runtime, queue.device)
+    channel.close()  # Ray declares it dead a moment before its socket stops answering
 
 
 def kill_scheduler() -> None:

@@ -18,7 +18,7 @@ from eagre.engine.ops import filling, manipulation
 from eagre.engine.runtime.context import context
 from eagre.engine.runtime.scope import current_scope, entered
 from eagre.engine.transforms.parallel import layouts
-from eagre.engine.transforms.parallel.transport import OPS, RayTransport, routed
+from eagre.engine.transforms.parallel.transport import OPS, HostTransport, renamed
 
 Drive = Callable[..., list[Tensor]]
 
@@ -41,7 +41,7 @@ def _collective(lay_out: Drive) -> Op:
     @functools.wraps(lay_out)
     def drive(*inputs: Tensor, device: str, **attrs: Any) -> list[Tensor]:
         group = group_named(context()._runtime, device, op.name)
-        return lay_out(RayTransport(group, op.name), *(placed_on(device, x) for x in inputs), **attrs)
+        return lay_out(HostTransport(group, op.name), *(placed_on(device, x) for x in inputs), **attrs)
 
     op = _exchange(drive)
     return op
@@ -53,40 +53,41 @@ def placed_on(device: str, x: Tensor) -> Tensor:
 
 def _pack(*parts: Tensor, device: str) -> list[Tensor]:
     group = group_named(context()._runtime, device, "pack")
-    sources = [(member, placed_on(member.device, x)) for member, x in zip(group.members, parts, strict=True)]
-    return [routed(group, merged([x._spec for x in parts]), sources, "pack")]
+    sources = [placed_on(member.device, x) for member, x in zip(group.members, parts, strict=True)]
+    return [renamed(group, merged([x._spec for x in parts]), sources, "pack")]
 
 
 def _unpack(x: Tensor, *, group: str, rank: int, device: str) -> list[Tensor]:
     member = group_named(context()._runtime, group, "unpack").members[rank]
-    return [routed(member, x._spec, [(member, placed_on(group, x))], "unpack")]
+    return [renamed(member, x._spec, [placed_on(group, x)], "unpack")]
 
 
-def _all_reduce(transport: RayTransport, *tensors: Tensor, reduction: str) -> list[Tensor]:
+def _all_reduce(transport: HostTransport, *tensors: Tensor, reduction: str) -> list[Tensor]:
     return layouts.all_reduce(transport, tensors, reduction)
 
 
-def _all_gather(transport: RayTransport, x: Tensor) -> list[Tensor]:
+def _all_gather(transport: HostTransport, x: Tensor) -> list[Tensor]:
     return [layouts.all_gather(transport, x)]
 
 
-def _reduce_scatter(transport: RayTransport, x: Tensor) -> list[Tensor]:
+def _reduce_scatter(transport: HostTransport, x: Tensor) -> list[Tensor]:
     return [layouts.reduce_scatter(transport, x)]
 
 
-def _broadcast(transport: RayTransport, x: Tensor, *, root: int) -> list[Tensor]:
+def _broadcast(transport: HostTransport, x: Tensor, *, root: int) -> list[Tensor]:
     if not x._spec.complete:
         (x,) = transport.run("after", x, *layouts.agreed(transport, [x], "broadcast"), specs=(x._spec,))
-    return [transport.collect([(root, x)] * transport.size, x._spec)]
+    ranks = (*[root] * root, None, *[root] * (transport.size - root - 1))
+    return [transport.collect(x, ranks, x._spec)]
 
 
-def _permute(transport: RayTransport, x: Tensor, like: Tensor, *, pairs: tuple[tuple[int, int], ...]) -> list[Tensor]:
+def _permute(transport: HostTransport, x: Tensor, like: Tensor, *, pairs: tuple[tuple[int, int], ...]) -> list[Tensor]:
     """A component that is sent nothing gets zeros of the spec of its `like`."""
-    sources = {destination: (source, x) for source, destination in pairs}
+    sources = {destination: source for source, destination in pairs}
     with entered(None, False, None):
         zeros = like if len(pairs) == transport.size else filling.zeros_like(like)
-    received = [sources.get(rank, (rank, zeros)) for rank in range(transport.size)]
-    return [transport.collect(received, merged([x._spec, like._spec]))]
+    ranks = tuple(map(sources.get, range(transport.size)))
+    return [transport.collect(x, ranks, merged([x._spec, like._spec]), own=zeros)]
 
 
 PACK, UNPACK = _exchange(_pack), _exchange(_unpack)

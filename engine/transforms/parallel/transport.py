@@ -1,6 +1,7 @@
 """Runs a layout's kernels and exchanges on a parallel device, as ordinary ops and moves."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from eagre.devices.kernels.collectives import KERNELS
@@ -22,18 +23,15 @@ OPS = {
 }
 
 
-def routed(
-    queue: DeviceQueue, spec: Spec, sources: Sequence[tuple[DeviceQueue, Tensor]], purpose: str, nbytes: int = 0
-) -> Tensor:
-    """A tensor whose value on each of the queue's members is what some device holds of some tensor."""
+def renamed(queue: DeviceQueue, spec: Spec, sources: Sequence[Tensor], purpose: str) -> Tensor:
+    """A tensor whose value on each of the queue's members is what that device holds of one of the sources."""
     owner = context()
     kind = kind_of(owner._runtime, spec, queue, True, False, False)
-    ids = [(origin, x._value.id) for origin, x in sources]
-    return Tensor._around(eager.route(owner, kind, ids, purpose, current_site(), nbytes or spec.nbytes))
+    return Tensor._around(eager.rename(owner, kind, [x._value for x in sources], purpose, current_site()))
 
 
-class RayTransport:
-    """Data goes from device to device through Ray's object store, and so through host memory."""
+class HostTransport:
+    """Data goes from device to device through host memory."""
 
     def __init__(self, group: Group, purpose: str) -> None:
         self.size = len(group.members)
@@ -46,10 +44,18 @@ class RayTransport:
         return apply(OPS[kernel], *operands, specs=specs, device=self._group.device, **attrs)
 
     def shift(self, x: Tensor, distance: int, nbytes: int) -> Tensor:
-        return self.collect([((rank - distance) % self.size, x) for rank in range(self.size)], x._spec, nbytes)
+        return self.collect(x, _shifted(self.size, distance), x._spec, nbytes=nbytes)
 
-    def collect(self, sources: Sequence[tuple[int, Tensor]], spec: Spec, nbytes: int = 0) -> Tensor:
-        """Gives each component the component of some rank of some tensor."""
-        group = self._group
-        origins = [(group.members[rank], x) for rank, x in sources]
-        return routed(group, spec, origins, self._purpose, nbytes)
+    def collect(
+        self, x: Tensor, ranks: tuple[int | None, ...], spec: Spec, *, own: Tensor | None = None, nbytes: int = 0
+    ) -> Tensor:
+        """Gives each component that of `x` with some rank or, for `None`, its own of another tensor."""
+        value = x._value
+        kind = kind_of(value.runtime, spec, self._group, True, False, False)
+        nbytes, kept = nbytes or spec.nbytes, None if own is None else own._value
+        return Tensor._around(eager.move(value, kind, self._purpose, current_site(), nbytes, ranks, kept))
+
+
+@lru_cache(maxsize=1024)
+def _shifted(size: int, distance: int) -> tuple[int, ...]:
+    return tuple((rank - distance) % size for rank in range(size))

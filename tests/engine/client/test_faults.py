@@ -76,42 +76,12 @@ def test_ctrl_c_at_any_moment_loses_and_doubles_no_op(ctx, also):
     assert eventually(lambda: [gained() for gained in meters] == [0, 0])
 
 
-@pytest.mark.parametrize("sent", [False, True], ids=["before the call", "after it"])
-def test_a_reader_that_is_interrupted_while_it_sends_loses_and_doubles_no_op(ctx, monkeypatch, tmp_path, sent):
-    @eg.custom_op(infer=lambda x: x, pure=False)
-    def tally(x):
-        with open(tmp_path / "tally", "a") as file:
-            return x + file.write("x")
-
-    def interrupted_run(*args):
-        if threading.current_thread() is not threading.main_thread():
-            return run(*args)
-        if sent:
-            run(*args)
-        raise KeyboardInterrupt
-
-    x, count, interrupts, run = eg.zeros(()), 0, 0, ctx._runtime.cluster.run
-    with monkeypatch.context() as patch:
-        patch.setattr(ctx._runtime.cluster, "run", interrupted_run)
-        while interrupts < 5:  # the sender thread may happen to take the op first
-            x, count = tally(x), count + 1
-            try:
-                x.numpy()
-            except KeyboardInterrupt:
-                interrupts += 1
-    assert x.item() == len((tmp_path / "tally").read_text()) == count
-
-
 def test_a_fast_path_that_gives_up_is_counted_with_its_reason(ctx, monkeypatch):
     x, fallbacks = eg.ones(2).wait(), ctx._runtime.sender.fallbacks
     before = fallbacks.copy()
-    monkeypatch.setattr(ctx._runtime.cluster, "sends_at_once", False)
     monkeypatch.setattr(planning, "_MAX_PLANS", 0)
-    with Gate([1, 2]) as gate, pytest.raises(eg.errors.DeadlineExceededError):
-        (x + gate.tensor()).numpy(0.05)
+    assert (x + 1).tolist() == [2, 2]
     counted = fallbacks - before
-    assert counted["inline send", "this client is a Ray task or actor"] == 1
-    assert counted["quick read", "the answer was late, large or empty"] == 1
     assert counted["plan cache", "it was full, and was emptied"] >= 1
 
 

@@ -12,6 +12,7 @@ from helpers import CPU0, CPU1, failing, memory_meter
 import eagre as eg
 from eagre.devices.protocol.instructions import Batch
 from eagre.engine.client.history import History, Segment
+from eagre.engine.client.queues import Traffic
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -96,7 +97,7 @@ def test_past_its_budget_the_log_is_cut_but_live_tensors_keep_their_records(new_
 def test_the_log_lets_go_of_old_batches():
     history = History(budget=10_000)
     for n in range(1000):
-        history.add(Segment(None, n, n, Batch("client", n, [n] * 100).encode(), {}, None))
+        history.add(Segment(None, n, n, Batch("client", n, [n] * 100).encode(), {}, Traffic()))
         history.cut(1, {})
     assert 0 < sum(len(segment.payload) for segment in history) <= 10_000
 

@@ -127,7 +127,7 @@ def test_the_status_is_a_table(gpu):
     rows = [[words_of(cell) for cell in row] for row in page_of(status).iter("tr")]
     assert rows[0] == repr(status).splitlines()[0].split()
     assert [row[0] for row in rows[1:]][::2] == ["CPU:0", "GPU:1 simulated"]
-    assert rows[2][2:4] == ["running", str(status[1].pid)]
+    assert rows[2][2:5] == ["running", "unix", str(status[1].pid)]
 
 
 def test_a_graph_is_a_drawing_and_a_table(ctx):

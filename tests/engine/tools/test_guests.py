@@ -314,4 +314,4 @@ def test_a_guest_outlasts_the_deaths_of_the_owners_actors_but_not_the_owner(acto
     assert UNREAD not in caplog.text
     context.close()
     assert UNREAD in caplog.text and "unread at the end" in caplog.text
-    assert "has been closed" in get(actor.call.remote(outcome, "later"))
+    assert eventually(lambda: "has been closed" in get(actor.call.remote(outcome, "later")))

@@ -11,6 +11,7 @@ from helpers import CPU0, CPU1, assert_same, bytes_held, failing
 
 import eagre as eg
 from eagre.devices.execution import recording
+from eagre.engine.core import planning
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -36,12 +37,12 @@ def test_it_counts_the_blocks_ops_by_op_line_and_device():
         y = eg.sin(x.cpu(1))
     eg.exp(y).wait()
     summary = profile.summary()
-    assert runs(summary.ops) == {"add": 3000, "tanh": 3000, "copy": 1, "identity": 1, "sin": 1}
-    assert {cost.site.lineno: cost.runs for cost in summary.lines} == {where: 6000, where + 1: 3}
-    assert [(cost.device, cost.runs) for cost in summary.devices] == [(CPU0, 6000), (CPU1, 3)]
+    assert runs(summary.ops) == {"add": 3000, "tanh": 3000, "send": 1, "copy": 1, "identity": 1, "sin": 1}
+    assert {cost.site.lineno: cost.runs for cost in summary.lines} == {where: 6000, where + 1: 4}
+    assert [(cost.device, cost.runs) for cost in summary.devices] == [(CPU0, 6001), (CPU1, 3)]
     for costs in (summary.ops, summary.lines):
         assert sum(cost.seconds for cost in costs) == pytest.approx(sum(cost.seconds for cost in summary.devices))
-    assert "6,003 ops on 2 devices" in summary
+    assert "6,004 ops on 2 devices" in summary
     assert repr(profile) == repr(summary)
 
 
@@ -98,13 +99,13 @@ def test_a_write_that_cannot_be_made_in_place_is_counted():
     assert (x[1].item(), part[0].item()) == (2, 1)
 
 
-def test_the_clients_fast_paths_are_counted_too_but_only_inside_the_block():
-    x = eg.ones(1 << 16).wait()
-    x.numpy()
+def test_the_clients_fast_paths_are_counted_too_but_only_inside_the_block(monkeypatch):
+    x = eg.ones(2).wait()
+    monkeypatch.setattr(planning, "_MAX_PLANS", 0)
+    eg.sin(x)
     with eg.profile() as profile:
-        for _ in range(3):
-            x.numpy()  # too large an answer to come inline
-    assert [(row.times, row.site) for row in profile.summary().fallbacks if row.path == "quick read"] == [(3, None)]
+        eg.cos(x), eg.tan(x)
+    assert [(row.times, row.site) for row in profile.summary().fallbacks if row.path == "plan cache"] == [(2, None)]
 
 
 @pytest.mark.usefixtures("no_garbage")

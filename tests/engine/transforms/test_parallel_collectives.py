@@ -74,15 +74,17 @@ def test_sizes_that_only_the_devices_know_are_enough(pd):
         np.testing.assert_array_equal(actual, [expected] * len(pd))
 
 
-def test_a_container_takes_one_exchange_of_n_log_n_calls_and_a_group_of_one_none(pd, eagre_context, monkeypatch):
+def test_a_container_takes_one_exchange_of_n_log_n_messages_and_a_group_of_one_none(pd, eagre_context):
     size, rank = len(pd), pd.replica_id().wait()
     tree = {"rank": rank, "pair": (eg.astype(rank, "float64"), [eg.full((3,), 0.5) + rank * 0]), "none": None}
     eg.async_wait()
-    sender, exports = eagre_context._runtime.sender, []
-    export = sender.export
-    monkeypatch.setattr(sender, "export", lambda *arguments: exports.append(arguments) or export(*arguments))
+
+    def copies():
+        return sum(eagre_context.get_transfer_info(name)["device_to_device"]["count"] for name in pd.components)
+
+    before = copies()
     result = eg.get(eg.tree_map(lambda t: pd.unpack(t)[-1], all_reduce(tree)))
-    assert len(exports) == size * math.ceil(math.log2(size))
+    assert copies() - before == 2 * size * math.ceil(math.log2(size))  # each counts at both ends
     assert (result["rank"], result["pair"][0], result["none"]) == (sum(range(size)), sum(range(size)), None)
     assert (result["rank"].dtype, result["pair"][1][0].tolist()) == ("int32", [size / 2] * 3)
     assert pd.unpack(all_reduce(rank, "mean"))[0].item() == (size - 1) / 2

@@ -1,0 +1,152 @@
+"""Frames over a connected socket, and keeping such a connection open.
+
+Any frame may be lost with its connection. What it carried is numbered, so Ray can carry that again.
+"""
+
+import select
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+# The kinds of frame: a client's batch; its answer; word that Ray must carry the answer; a value from another device.
+BATCH, ANSWER, LARGE_ANSWER, MESSAGE = range(4)
+MAX_PAYLOAD_BYTES = 4 << 20
+
+_HEADER = struct.Struct("<IBqq")  # the payload's size, the kind, the number, and the first number not yet acknowledged
+_READ_BYTES = 1 << 16  # a larger buffer would be mapped anew for each read
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # the program may have restored SIGPIPE's default action
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
+_SEND_AT_ONCE = int(_DONT_WAIT | _NO_SIGNAL)
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.5, 60
+
+Handler = Callable[["Connection", int, int, int, bytes], None]  # takes a frame's fields after its size, and its payload
+
+
+class Connection:
+    """One thread at a time sends, and one receives. Neither ever waits for the other end, or raises."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket = connected
+        self.descriptor = connected.fileno()
+        self.carrier = "unix" if connected.family == socket.AF_UNIX else "tcp"
+        self.closed = False
+        self._unread = bytearray()
+        self._is_reading = False
+        self._backlog: list[bytes] = []  # what the socket had no room for
+        self._backlog_lock = threading.Lock()
+        # Only once nobody can use it, as the system gives its descriptor to the next file that is opened.
+        weakref.finalize(self, connected.close)
+
+    def send(self, kind: int, number: int, payload: bytes, acknowledged: int = 0) -> None:
+        frame = _HEADER.pack(len(payload), kind, number, acknowledged) + payload
+        with self._backlog_lock:
+            if self._backlog:
+                self._backlog.append(frame)
+                return
+            try:
+                sent = self._socket.send(frame, _SEND_AT_ONCE)
+            except BlockingIOError:
+                sent = 0
+            except OSError:
+                self.close()
+                return
+            if sent < len(frame):
+                self._backlog.append(frame[sent:])
+                threading.Thread(target=self._send_backlog, name="eagre-backlog", daemon=True).start()
+
+    def _send_backlog(self) -> None:
+        while frames := self._backlog.copy():
+            try:
+                self._socket.sendall(b"".join(frames), _NO_SIGNAL)
+            except OSError:
+                self.close()
+            with self._backlog_lock:
+                del self._backlog[: len(frames)]
+                if not self._backlog:  # from here on, `send` starts another thread
+                    return
+
+    def wait(self, timeout: float) -> bool:
+        """Whether there is something to receive."""
+        readable = select.poll()
+        readable.register(self.descriptor, select.POLLIN)
+        return bool(readable.poll(timeout * 1000))
+
+    def receive(self, handle: Handler) -> None:
+        """Passes on the whole frames that have arrived."""
+        if self._is_reading:  # Ctrl-C struck the last reader, maybe with bytes in its hands
+            self.close()
+        self._is_reading, unread = True, self._unread
+        while not self.closed:
+            try:
+                data = self._socket.recv(_READ_BYTES, _DONT_WAIT)
+            except BlockingIOError:
+                break
+            except OSError as error:
+                if error.errno is None:  # a signal handler's `TimeoutError`
+                    raise
+                data = b""
+            unread += data
+            while len(unread) >= _HEADER.size:
+                size, kind, number, acknowledged = _HEADER.unpack_from(unread)
+                if size > MAX_PAYLOAD_BYTES:
+                    data = b""
+                if len(unread) < (end := _HEADER.size + size):
+                    break
+                handle(self, kind, number, acknowledged, bytes(unread[_HEADER.size : end]))
+                del unread[:end]
+            if not data:
+                self.close()
+            elif len(data) < _READ_BYTES:
+                break
+        self._is_reading = False
+
+    def close(self) -> None:
+        """From any thread. It ends the waits at both ends."""
+        self.closed = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+
+class Dialer:
+    """Connects in the background, and again after a break, with pauses that grow."""
+
+    def __init__(
+        self, connect: Callable[[], Connection | None], in_background: Callable[[Callable[[], None]], None]
+    ) -> None:
+        """`connect` raises `OSError` if it fails, and gives `None` if there is no point in trying again."""
+        self._connect, self._in_background = connect, in_background
+        self._connection: Connection | None = None
+        self._next_try, self._pause = 0.0, _FIRST_PAUSE_SECONDS
+        self._closed = False
+        self.has_tried = False
+
+    def connection(self) -> Connection | None:
+        """The open connection, if there is one now."""
+        if (connection := self._connection) is not None and not connection.closed:
+            return connection
+        if time.monotonic() >= self._next_try and not self._closed:
+            self._next_try = float("inf")
+            self._in_background(self._dial)
+        return None
+
+    def _dial(self) -> None:
+        try:
+            self._connection = self._connect()
+            if self._connection is None:
+                return
+        except OSError:
+            pass
+        finally:
+            self.has_tried = True
+        self._next_try, self._pause = time.monotonic() + self._pause, min(2 * self._pause, _MAX_PAUSE_SECONDS)
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._connection is not None:
+            self._connection.close()
