@@ -32,10 +32,38 @@ SCHEDULER_NAME = "scheduler"
 _NAME_SECONDS = 10
 
 
+class RunningRay:
+    """Lets calls into Ray through, for as long as the one that this process has joined is running."""
+
+    def __init__(self, session: object) -> None:
+        self._session = session
+        self._closed: str | None = None
+        self._waits: list[None] = []  # one item per thread that is inside Ray
+
+    def check(self) -> None:
+        """Raises unless Ray may be called. After Ray has stopped, any call would start a stock one."""
+        if self._closed is None and private_ray.session() is not self._session:
+            self._closed = "Ray was shut down while this context was in use"
+        if self._closed is not None:
+            raise FailedPreconditionError(self._closed)
+
+    def guarded(self, wait: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calls into Ray from any thread, in a way that `close` waits for and no signal handler disturbs."""
+        return deferring_signals(self._counted, wait, *args, **kwargs)
+
+    def _counted(self, wait: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._waits.append(None)
+            self.check()
+            return wait(*args, **kwargs)
+        finally:
+            self._waits.pop()
+
+
 class Reply:
     """The future result of a call."""
 
-    def __init__(self, cluster: "Cluster", ref: Any) -> None:
+    def __init__(self, cluster: RunningRay, ref: Any) -> None:
         self._cluster = cluster
         self.ref = ref
 
@@ -67,38 +95,17 @@ class Reply:
         self.ref = None
 
 
-class Cluster:
+class Cluster(RunningRay):
     """The actors of one context."""
 
     def __init__(self, session: object, address: str | None = None) -> None:
-        self._session = session
+        super().__init__(session)
         self.address = address or f"eagre-{os.urandom(16).hex()}"  # the Ray namespace of the scheduler's name
-        self._closed: str | None = None
-        self._waits: list[None] = []  # one item per thread that is inside Ray
         self._devices: dict[str, Any] = {}
         self._reservations: dict[str, Reservation] = {}
         self._here = ray.get_runtime_context().get_node_id()
         self._scheduler: Any = None
         self.start_scheduler(SchedulerState())
-
-    def check(self) -> None:
-        """Raises unless Ray may be called. After Ray has stopped, any call would start a stock one."""
-        if self._closed is None and private_ray.session() is not self._session:
-            self._closed = "Ray was shut down while this context was in use"
-        if self._closed is not None:
-            raise FailedPreconditionError(self._closed)
-
-    def guarded(self, wait: Any, *args: Any, **kwargs: Any) -> Any:
-        """Calls into Ray from any thread, in a way that `close` waits for and no signal handler disturbs."""
-        return deferring_signals(self._counted, wait, *args, **kwargs)
-
-    def _counted(self, wait: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            self._waits.append(None)
-            self.check()
-            return wait(*args, **kwargs)
-        finally:
-            self._waits.pop()
 
     def start_scheduler(self, state: SchedulerState) -> Any:
         if self._scheduler is not None:

@@ -11,6 +11,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 import numpy as np
+from channels import bare_actor
 from timing import Result, medians
 
 import eagre as eg
@@ -83,13 +84,13 @@ def all_reduces() -> Iterator[Result]:
                 x = all_reduce(x).wait() if waiting else all_reduce(x)
             assert [first.item() for first in eg.get(parallel.unpack(x[0]))] == [2.0**count] * 2
 
-        for name, items, count, goal in (("64 B", 16, 50, 2.0), ("64 MB", 16 << 20, 4, 1.0)):
+        for name, items, count, goal in (("64 B", 16, 100, 0.5), ("64 MB", 16 << 20, 4, 0.8)):
             with parallel:
                 x = eg.ones(items)
             contenders = partial(ours, x, count), partial(ours, x, count, waiting=True), partial(theirs, items, count)
             chained, awaited, peer = medians(*contenders, rounds=11, per=count, rest=0.1)
-            yield Result(f"all-reduce of {name} on 2 devices", chained, "PyTorch Gloo", peer, goal)
-            yield Result("the same, waiting for each", awaited, "PyTorch Gloo", peer, None)
+            yield Result(f"all-reduce of {name} on 2 devices", chained, "PyTorch Gloo", peer, None)
+            yield Result("the same, waiting for each", awaited, "PyTorch Gloo", peer, goal)
 
 
 def parallel_scaling() -> Iterator[Result]:
@@ -148,10 +149,12 @@ def parallel_costs() -> Iterator[Result]:
 
         collectives = {f.__name__: f for f in (all_reduce, all_gather, reduce_scatter, broadcast)} | {"permute": ring}
         for name, collective in collectives.items():
-            many, few = _callers_seconds(partial(_repeated, collective, count=10), ones, per=10, rounds=7)
+            many, few = _callers_seconds(partial(_repeated, collective, count=100), ones, per=100, rounds=7)
             yield Result(f"the caller's cost per {name}, on 8", many, "on 2", few, None)
-            if collective is all_reduce:  # 3 rounds of 8 calls, and 1 of 2
-                yield Result("the same, for each of its Ray calls", many / 24, "on 2", few / 2, None)
+            if collective is all_reduce:
+                with bare_actor() as calls:
+                    (bare,) = medians(partial(calls, 100), rounds=7, per=100)
+                yield Result("", many, "bare actor call", bare, 0.3)
 
 
 BENCHMARKS = [all_reduces, parallel_scaling, parallel_costs]

@@ -86,7 +86,7 @@ def conjugate_gradients() -> Iterator[Result]:
     import dask.distributed
 
     def solve(xp: Any, b: Any, steps: int, keep: Any = lambda *arrays: arrays) -> float:
-        """A 5-point stencil on a grid with fixed edges. It reads the residual every 10 steps."""
+        """A 5-point stencil on a grid with fixed edges. It reads the residual at every step."""
         zero_row, zero_column = xp.zeros_like(b[:1]), xp.zeros_like(b[:, :1])
 
         def join(parts: list[Any], axis: int) -> Any:
@@ -94,7 +94,7 @@ def conjugate_gradients() -> Iterator[Result]:
             return whole.rechunk(-1) if xp is dask.array else whole  # or its chunks multiply with every step
 
         x, r, p, rr = xp.zeros_like(b), b, b, xp.sum(b * b)
-        for step in range(1, steps + 1):
+        for _ in range(steps):
             tall, wide = join([zero_row, p, zero_row], axis=0), join([zero_column, p, zero_column], axis=1)
             q = 4 * p - tall[:-2] - tall[2:] - wide[:, :-2] - wide[:, 2:]
             alpha = rr / xp.sum(p * q)
@@ -102,15 +102,14 @@ def conjugate_gradients() -> Iterator[Result]:
             rr, before = xp.sum(r * r), rr
             p = r + rr / before * p
             x, r, p, rr = keep(x, r, p, rr)
-            if step % 10 == 0:
-                residual = float(rr)
+            residual = float(rr)
         return residual
 
     host = np.random.default_rng(0).standard_normal((512, 512))
     b = eg.asarray(host) * 1
     np.testing.assert_allclose(solve(eg, b, 100), solve(np, host, 100), rtol=1e-9)
     ours, numpy = medians(lambda: solve(eg, b, 100), lambda: solve(np, host, 100), rounds=11, per=100)
-    yield Result("conjugate gradients on 512 x 512, per step", ours, "NumPy", numpy, 1.1)
+    yield Result("conjugate gradients on 512 x 512, per step", ours, "NumPy", numpy, 0.5)
 
     with dask.distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
         chunked = dask.array.from_array(host, chunks=-1).persist()

@@ -7,6 +7,7 @@ import eagre as eg
 
 TOPICS = (  # files beside this one, each with a list named BENCHMARKS
     "small",
+    "channels",
     "large",
     "programs",
     "unchanged",

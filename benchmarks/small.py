@@ -143,39 +143,6 @@ def variations() -> Iterator[Result]:
         yield Result("  on eagre.numpy's arrays", arrays, "on tensors", ours, 1.2)
 
 
-def round_trip() -> Iterator[Result]:
-    import ray
-
-    @ray.remote(num_cpus=0)
-    class Bare:
-        def call(self) -> None:
-            pass
-
-        def add(self) -> Any:
-            one = np.ones(16, np.float32)
-            return one + one
-
-    one = eg.ones(16)
-    bare = Bare.remote()
-
-    def ours() -> None:
-        for _ in range(50):
-            assert (one + one).numpy()[0] == 2
-
-    def theirs() -> None:
-        for _ in range(50):
-            ray.get(bare.call.remote())
-
-    def by_hand() -> None:
-        for _ in range(50):
-            assert ray.get(bare.add.remote())[0] == 2
-
-    mine, peer, handwritten = medians(ours, theirs, by_hand, rounds=60, per=50)
-    ray.kill(bare)
-    yield Result("one small op and its read", mine, "bare actor call", peer, 1.25)
-    yield Result("", mine, "an actor that adds", handwritten, None)
-
-
 def endurance() -> Iterator[Result]:
     import psutil
 
@@ -195,4 +162,4 @@ def endurance() -> Iterator[Result]:
     yield Result("most that a process grew in between", growth, "allowed", 50, 1.0, "MB")
 
 
-BENCHMARKS = [small_ops, never_seen, variations, round_trip, endurance]
+BENCHMARKS = [small_ops, never_seen, variations, endurance]

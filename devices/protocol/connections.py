@@ -3,6 +3,7 @@
 Any frame may be lost with its connection. What it carried is numbered, so Ray can carry that again.
 """
 
+import os
 import select
 import socket
 import struct
@@ -21,9 +22,18 @@ _READ_BYTES = 1 << 16  # a larger buffer would be mapped anew for each read
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # the program may have restored SIGPIPE's default action
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 _SEND_AT_ONCE = int(_DONT_WAIT | _NO_SIGNAL)
+_SPIN_SECONDS = 2e-4
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.5, 60
 
 Handler = Callable[["Connection", int, int, int, bytes], None]  # takes a frame's fields after its size, and its payload
+
+
+def polled(poll: "select.poll", timeout: float) -> list[tuple[int, int]]:
+    """Tries again and again for a moment before it sleeps, as waking takes longer than a small op."""
+    end = time.monotonic() + min(timeout, _SPIN_SECONDS)
+    while not (events := poll.poll(0)) and time.monotonic() < end:
+        os.sched_yield()
+    return events or (poll.poll(timeout * 1000) if timeout > 0 else events)
 
 
 class Connection:
@@ -73,7 +83,7 @@ class Connection:
         """Whether there is something to receive."""
         readable = select.poll()
         readable.register(self.descriptor, select.POLLIN)
-        return bool(readable.poll(timeout * 1000))
+        return bool(polled(readable, timeout))
 
     def receive(self, handle: Handler) -> None:
         """Passes on the whole frames that have arrived."""

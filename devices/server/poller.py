@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 
-from eagre.devices.protocol.connections import Connection
+from eagre.devices.protocol.connections import Connection, polled
 
 
 class Poller:
@@ -33,7 +33,7 @@ class Poller:
     def wait(self, timeout: float) -> list[Connection]:
         """The connections that have something to receive."""
         readable = []
-        for descriptor, _ in self._poll.poll(timeout * 1000):
+        for descriptor, _ in polled(self._poll, timeout) if self._connections else self._poll.poll(timeout * 1000):
             if descriptor == self._woken:
                 os.read(descriptor, 4096)
                 while self._added:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 MAX_BATCHES = 512
 MAX_ENTRIES = 65_536
 MAX_BYTES = 1 << 30
-_MAX_ROUTES = 4096
 _MAX_HELD = 600  # entries
 
 
@@ -160,7 +159,6 @@ class DeviceQueue:
         self.imports: dict[int, Transfer] = {}  # the transfers that go with it, by output id
         self.traffic = Traffic()  # of the next batch
         self.peers: set[DeviceQueue] = set()  # the devices that it has sent values to, or received values from
-        self._routes: set[object] = set()  # some of the ways by which it has received them
         self.lost_below = 0  # it will never send the values of moves with lower keys
         self.sent = 0
         self.in_flight = InFlight(0)
@@ -230,14 +228,6 @@ class DeviceQueue:
         """Adds an op whose value arrives by a transfer."""
         self.imports[record[OUTPUT]] = transfer
         self.append(record)
-
-    def is_new_route(self, route: object) -> bool:
-        if route in self._routes:
-            return False
-        if len(self._routes) >= _MAX_ROUTES:
-            self._routes.clear()
-        self._routes.add(route)
-        return True
 
     def catch_up(self) -> None:
         """Takes what its groups have been given, which keeps all its entries in program order."""

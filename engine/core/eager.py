@@ -2,21 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import partial
 from typing import Any, NamedTuple
 
 from eagre.devices.protocol.failures import Site
-from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, RECEIVE, SEND, STEP, Record, Role, Step
-from eagre.devices.protocol.specs import Spec
+from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, STEP, Record, Step
 from eagre.engine.base.op import Op
 from eagre.engine.client.queues import DeviceQueue, Transfer
+from eagre.engine.core.moves import Move, renaming_step
 from eagre.engine.core.planning import Plan, warn_of_moves
 from eagre.engine.core.reading import resolve_specs
 from eagre.engine.runtime.context import Context, placement_logger
 from eagre.engine.runtime.value import Kind, Value, kind_of, new_value
 
 _PENDING_BYTES = 64  # a constant counts as one more log entry for each 64 bytes, to bound a batch's size
-_PENDING_MOVE = 4  # and a move as this many more
 
 
 class Stored(NamedTuple):
@@ -103,67 +102,19 @@ def _move(plan: Plan, source: Value) -> Value:
         (copy,), record = _prepare(source.context, step.encode(), [kind], [data])
         sender.log.append(record)
         return copy
-    return move(source, kind, plan.step.op, plan.step.site, origin.spec.nbytes)
-
-
-def move(
-    source: Value,
-    kind: Kind,
-    purpose: str,
-    site: Site,
-    nbytes: int,
-    ranks: tuple[int | None, ...] | None = None,
-    own: Value | None = None,
-) -> Value:
-    """Commits the copy of a value to each member of a queue: from one device or, given `ranks`, from those members.
-
-    A member whose rank there is `None` takes its part of `own`. All devices get the send before the receive, and
-    every move in the same order, so no wait can be part of a cycle.
-    """
-    runtime, target, source_id = source.runtime, kind.queue, source.id
-    sender, members = runtime.sender, target.members
-    origin, queue = sender.queues[source.kind.queue.index], sender.queues[target.index]  # a parallel device's own
-    upload = None if ranks else getattr(source, "upload", None)  # the same data, which the client can hand out
-    if ranks is None:
-        staying, own_id = [member for member in members if member is origin], source_id
-        names = () if upload else tuple([member.device for member in members if member is not origin])
-    else:
-        staying = [member for member, rank in zip(members, ranks, strict=True) if rank is None] if None in ranks else []
-        own_id, names = (own or source).id, ()
-    send, receive = _move_steps(
-        kind.spec, source.kind.queue.device, target.device, kind.on_host, names, ranks, purpose, site
-    )
-    rename = _rename_step(kind.spec, target.device, kind.on_host, purpose, site) if staying else None
-    (value,), record = _prepare(source.context, receive, [kind], [source_id, 0])
-
-    def deliver() -> None:
-        key = next(sender.ids)
-        if queue.is_new_route((origin, ranks)):
-            sources = [origin] * len(members) if ranks is None else [members[rank or 0] for rank in ranks]
-            pairs = zip(sources, members, strict=True)
-            runtime.manager.introduce([pair for pair in pairs if pair[1] not in staying])
-        origin.append((origin.index, send, key, source_id))
-        origin.traffic.sends += 1
-        queue.append((*record[:-1], key))
-        if upload is None:
-            queue.traffic.expect(nbytes, is_known=nbytes > 0 or kind.spec.complete)
-        for member in members if upload else ():
-            if member is not origin:
-                member.imports[record[OUTPUT]] = Transfer(upload, nbytes, is_upload=True)
-        for member in staying:
-            member.append((member.index, rename, record[OUTPUT], own_id))
-
+    upload, nbytes = getattr(source, "upload", None), origin.spec.nbytes
+    move = Move(source.runtime, origin, kind, plan.step.op, plan.step.site, nbytes=nbytes, upload=upload)
+    (copy,), record = _prepare(source.context, move.code, [kind], [source.id, 0])
     if len(sender.log) > sender.log_limit:
-        sender.wake_or_wait(target, *([] if upload else [origin]))
-    sender.log.append(deliver)
-    sender.log_limit -= _PENDING_MOVE
-    return value
+        sender.wake_or_wait(kind.queue, *([] if upload else [origin.queue]))
+    sender.log.append(partial(move.deliver, record, source.id))
+    return copy
 
 
 def rename(context: Context, kind: Kind, sources: Sequence[Value], purpose: str, site: Site) -> Value:
     """Commits a value that is, on each member of its queue, another value which that device has already."""
     sender, ids = context._runtime.sender, [source.id for source in sources]
-    code = _rename_step(kind.spec, kind.queue.device, kind.on_host, purpose, site)
+    code = renaming_step(kind.spec, kind.queue.device, kind.on_host, purpose, site)
     (value,), record = _prepare(context, code, [kind], ids[:1])
 
     def deliver() -> None:
@@ -174,27 +125,3 @@ def rename(context: Context, kind: Kind, sources: Sequence[Value], purpose: str,
         sender.wake_or_wait(kind.queue)
     sender.log.append(deliver)
     return value
-
-
-@lru_cache(maxsize=4096)
-def _rename_step(spec: Spec, device: str, on_host: bool, purpose: str, site: Site) -> bytes:
-    specs = (spec,)
-    return Step("identity", {}, (Role.VALUE,), specs, specs, device, f"for {purpose}", site, on_host=on_host).encode()
-
-
-@lru_cache(maxsize=4096)
-def _move_steps(
-    spec: Spec,
-    origin: str,
-    device: str,
-    on_host: bool,
-    targets: tuple[str, ...],
-    ranks: tuple[int | None, ...] | None,
-    purpose: str,
-    site: Site,
-) -> tuple[bytes, bytes]:
-    route: dict[str, Any] = {} if ranks is None else {"ranks": ranks}
-    send = Step(SEND, route or {"targets": targets}, (Role.VALUE,), (spec,), (), origin, f"for {purpose}", site)
-    roles, inputs, reason = (Role.REMOTE, Role.IMMEDIATE), (spec, Spec(int, ())), f"copied from {origin} for {purpose}"
-    receive = Step(RECEIVE, route | {"source": origin}, roles, inputs, (spec,), device, reason, site, on_host=on_host)
-    return send.encode(), receive.encode()

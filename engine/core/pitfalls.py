@@ -11,7 +11,6 @@ import numpy as np
 from eagre.devices.protocol.dtypes import INEXACT, dtype_name
 from eagre.engine.base.sites import frame_outside
 from eagre.engine.runtime.scope import current_scope
-from eagre.engine.runtime.value import Value
 
 _ITEM_ASSIGNMENTS = ("STORE_SUBSCR", "STORE_SLICE")
 _CACHE, _SWAP = opcode.opmap["CACHE"], opcode.opmap["SWAP"]
@@ -60,9 +59,9 @@ def warn_if_narrowed(source: Any, target: Any) -> None:
         )
 
 
-def warn_if_differentiated(value: Value) -> None:
+def warn_if_differentiated(tensor: Any) -> None:
     """For the conversions that `math` and NumPy make unasked, which do not look like reads."""
-    if (interpreter := current_scope.get().interpreter) is not None and interpreter.differentiates(value):
+    if (interpreter := current_scope.get().interpreter) is not None and interpreter.differentiates(tensor._value):
         warn(
             "this reads a tensor that is being differentiated, and no gradient flows through what was read. "
             "Compute with eagre's ops or, if a constant is meant, read it with .item() or .numpy()"

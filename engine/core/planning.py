@@ -136,6 +136,13 @@ def plan_for(
     return plan
 
 
+def keep_plan(plans: dict[tuple[Any, ...], Any], key: tuple[Any, ...], plan: Any) -> None:
+    """For plans of another class. Like any, they have a `queue`."""
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[key] = plan
+
+
 def _unsized(operand: Kind | type) -> Any:
     return (operand.spec.dtype, operand.traits) if isinstance(operand, Kind) else operand
 

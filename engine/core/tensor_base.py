@@ -243,7 +243,7 @@ class TensorBase:
         return reading.object_ref(self._value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        pitfalls.warn_if_differentiated(self._value)
+        pitfalls.warn_if_differentiated(self)
         return np.asarray(self.numpy(copy=copy is not False), dtype)
 
     def __bool__(self) -> bool:
@@ -255,11 +255,11 @@ class TensorBase:
         return int(self._real_scalar("int"))
 
     def __float__(self) -> float:
-        pitfalls.warn_if_differentiated(self._value)
+        pitfalls.warn_if_differentiated(self)
         return float(self._real_scalar("float"))
 
     def __complex__(self) -> complex:
-        pitfalls.warn_if_differentiated(self._value)
+        pitfalls.warn_if_differentiated(self)
         return complex(self._scalar("complex"))
 
     def __index__(self) -> int:

@@ -82,6 +82,16 @@ class Clockwork:
         return Thread(self, target)
 
 
+class OnThisThread:
+    """Stands in for a module, except to the threads of other tests' contexts."""
+
+    def __init__(self, stand_in, module):
+        self._choices, self._thread = (module, stand_in), threading.get_ident()
+
+    def __getattr__(self, name):
+        return getattr(self._choices[threading.get_ident() == self._thread], name)
+
+
 class Thread:
     def __init__(self, clock, target):
         self._clock, self._target, self.ident = clock, target, None

@@ -5,12 +5,14 @@ Calls keep their order only from one caller to the scheduler; replies keep none,
 
 import pickle
 import queue
+import threading
+import time
 from collections import Counter, defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
 
 import links
-from clockwork import Clockwork, Queue
+from clockwork import Clockwork, OnThisThread, Queue
 
 from eagre.actors import scheduler
 from eagre.actors.nodes import devices_of
@@ -231,9 +233,9 @@ class World:
         self._node_ends = {HEAD: float("inf"), WORKER: float("inf")}
         self.start_scheduler(SchedulerState())
         for module in (channel, checkpoints, connections, deadlines, moves, supervisor):
-            monkeypatch.setattr(module, "time", clock)
+            monkeypatch.setattr(module, "time", OnThisThread(clock, time))
         for module in (connections, sender):
-            monkeypatch.setattr(module, "threading", clock)
+            monkeypatch.setattr(module, "threading", OnThisThread(clock, threading))
         monkeypatch.setattr(stream, "Poller", partial(links.Poller, clock))
         monkeypatch.setattr(sender, "SimpleQueue", partial(Queue, clock, queue.Empty))
         monkeypatch.setattr(sender, "History", partial(history.History, clock.draw.choice([20_000, 60_000, 10**6])))

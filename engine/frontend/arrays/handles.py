@@ -308,5 +308,5 @@ def read_all(arrays: Sequence[Handle], deadline: Deadline = FOREVER) -> list[Any
 
 def read(x: Handle) -> Any:
     """For the conversions that do not look like reads, and so warn if they cut a gradient."""
-    pitfalls.warn_if_differentiated(cell_of(x)._value)
+    pitfalls.warn_if_differentiated(cell_of(x))
     return read_all([x])[0]

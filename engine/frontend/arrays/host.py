@@ -53,7 +53,7 @@ def call(
     _mapped([*args, *kwargs.values()], lambda x: found.setdefault(id(x), x))
     arrays = [x if isinstance(x, Handle) else handles.array_of(x) for x in found.values()]
     for array in arrays:
-        pitfalls.warn_if_differentiated(handles.cell_of(array)._value)
+        pitfalls.warn_if_differentiated(handles.cell_of(array))
     pairs = zip(arrays, handles.read_all(arrays), strict=True) if arrays else ()
     copies = dict(zip(found, [data[()] if x._is_scalar else data for x, data in pairs], strict=True))
     changed = [x for x in written if isinstance(x, Handle) and not x._is_scalar]

@@ -25,7 +25,7 @@ class scalar(Members):
         return self.dtype.type
 
     def _read(self) -> Any:
-        pitfalls.warn_if_differentiated(self._value)
+        pitfalls.warn_if_differentiated(self)
         return self._fetched()
 
     def _fetched(self) -> Any:

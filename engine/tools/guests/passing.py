@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from eagre.actors import worker_state
+from eagre.actors import private_ray, worker_state
 from eagre.devices.protocol import variants
-from eagre.devices.protocol.errors import FailedPreconditionError, InvalidArgumentError
+from eagre.devices.protocol.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from eagre.devices.protocol.failures import Failure
 from eagre.devices.protocol.instructions import OPERANDS, RECEIVE, STEP, Request, Role, Step
 from eagre.devices.protocol.names import LOCAL_CPU
 from eagre.devices.protocol.passed_tensors import PassedTensor
 from eagre.devices.protocol.specs import Spec, spec_of
-from eagre.engine.base.deadlines import FOREVER
+from eagre.engine.base.deadlines import FOREVER, Deadline, wait_for
 from eagre.engine.client.queues import Group, Transfer
 from eagre.engine.core import eager, reading
 from eagre.engine.core.provenance import public_name
@@ -113,16 +114,30 @@ class ReceivedTensor(Tensor):
         return self._value.kind.spec if passed is None else passed.spec
 
     def numpy(self, timeout: float | None = None, *, copy: bool = True) -> np.ndarray[Any, Any]:
-        """Data that came by value needs no device."""
+        """Only a failure needs the context, which must learn that it was read."""
         passed = vars(self).get("_passed")
-        if passed is None or passed.data is None:
+        if passed is None or (data := _data_of(passed, timeout)) is None:
             return Tensor.numpy(self, timeout, copy=copy)
-        array = variants.from_wire(passed.data).view()
+        array = variants.from_wire(data).view()
         array.flags.writeable = False
         return reading.owned_copy(array) if copy else array
 
 
 ReceivedTensor.__name__ = "Tensor"  # as displays and errors call it
+
+
+def _data_of(passed: PassedTensor, timeout: float | None) -> Any:
+    """It waits for a tensor that is still pending. `None` if that has failed, or is lost."""
+    if passed.ref is None or worker_state.is_deserializing():
+        return passed.data
+    from eagre.actors.cluster import Reply, RunningRay  # whoever has a reference has imported Ray
+
+    try:
+        data = wait_for(Reply(RunningRay(private_ray.session()), passed.ref), Deadline(timeout), "the passed tensor")
+    except UnavailableError:
+        return None
+    data = data[0] if type(data) is list else data  # a small one is packed as an answer is
+    return None if type(data) is Failure else data
 
 
 def _imported(passed: PassedTensor, home: Context, *, is_home: bool) -> Value:

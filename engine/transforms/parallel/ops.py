@@ -18,7 +18,7 @@ from eagre.engine.ops import filling, manipulation
 from eagre.engine.runtime.context import context
 from eagre.engine.runtime.scope import current_scope, entered
 from eagre.engine.transforms.parallel import layouts
-from eagre.engine.transforms.parallel.transport import OPS, HostTransport, renamed
+from eagre.engine.transforms.parallel.transport import OPS, Schedule, Slot, renamed, scheduled
 
 Drive = Callable[..., list[Tensor]]
 
@@ -37,11 +37,13 @@ def _exchange(drive: Drive) -> Op:
     return Op(name, declared, count=declared_count, any_rank=True, copies=True, exchanges=True, drive=run)
 
 
-def _collective(lay_out: Drive) -> Op:
+def _collective(lay_out: Callable[..., list[Slot]], prepare: Drive = lambda *inputs, **attrs: list(inputs)) -> Op:
+    """`prepare` issues the ordinary ops that give the layout its inputs."""
+
     @functools.wraps(lay_out)
     def drive(*inputs: Tensor, device: str, **attrs: Any) -> list[Tensor]:
         group = group_named(context()._runtime, device, op.name)
-        return lay_out(HostTransport(group, op.name), *(placed_on(device, x) for x in inputs), **attrs)
+        return scheduled(lay_out, group, op.name, prepare(*(placed_on(device, x) for x in inputs), **attrs), attrs)
 
     op = _exchange(drive)
     return op
@@ -62,38 +64,40 @@ def _unpack(x: Tensor, *, group: str, rank: int, device: str) -> list[Tensor]:
     return [renamed(member, x._spec, [placed_on(group, x)], "unpack")]
 
 
-def _all_reduce(transport: HostTransport, *tensors: Tensor, reduction: str) -> list[Tensor]:
+def _all_reduce(transport: Schedule, *tensors: Slot, reduction: str) -> list[Slot]:
     return layouts.all_reduce(transport, tensors, reduction)
 
 
-def _all_gather(transport: HostTransport, x: Tensor) -> list[Tensor]:
+def _all_gather(transport: Schedule, x: Slot) -> list[Slot]:
     return [layouts.all_gather(transport, x)]
 
 
-def _reduce_scatter(transport: HostTransport, x: Tensor) -> list[Tensor]:
+def _reduce_scatter(transport: Schedule, x: Slot) -> list[Slot]:
     return [layouts.reduce_scatter(transport, x)]
 
 
-def _broadcast(transport: HostTransport, x: Tensor, *, root: int) -> list[Tensor]:
-    if not x._spec.complete:
-        (x,) = transport.run("after", x, *layouts.agreed(transport, [x], "broadcast"), specs=(x._spec,))
+def _broadcast(transport: Schedule, x: Slot, *, root: int) -> list[Slot]:
+    if not (spec := x.kind.spec).complete:
+        (x,) = transport.run("after", x, *layouts.agreed(transport, [x], "broadcast"), specs=(spec,))
     ranks = (*[root] * root, None, *[root] * (transport.size - root - 1))
-    return [transport.collect(x, ranks, x._spec)]
+    return [transport.collect(x, ranks, spec, own=x)]
 
 
-def _permute(transport: HostTransport, x: Tensor, like: Tensor, *, pairs: tuple[tuple[int, int], ...]) -> list[Tensor]:
+def _with_zeros(x: Tensor, like: Tensor, *, pairs: tuple[tuple[int, int], ...]) -> list[Tensor]:
     """A component that is sent nothing gets zeros of the spec of its `like`."""
-    sources = {destination: source for source, destination in pairs}
     with entered(None, False, None):
-        zeros = like if len(pairs) == transport.size else filling.zeros_like(like)
-    ranks = tuple(map(sources.get, range(transport.size)))
-    return [transport.collect(x, ranks, merged([x._spec, like._spec]), own=zeros)]
+        return [x, like if len(pairs) == len(like._value.kind.queue.members) else filling.zeros_like(like)]
+
+
+def _permute(transport: Schedule, x: Slot, zeros: Slot, *, pairs: tuple[tuple[int, int], ...]) -> list[Slot]:
+    ranks = tuple(map({destination: source for source, destination in pairs}.get, range(transport.size)))
+    return [transport.collect(x, ranks, merged([x.kind.spec, zeros.kind.spec]), own=zeros)]
 
 
 PACK, UNPACK = _exchange(_pack), _exchange(_unpack)
 ALL_REDUCE, REDUCE_SCATTER = _collective(_all_reduce), _collective(_reduce_scatter)
 ALL_GATHER = _collective(_all_gather)
-BROADCAST, PERMUTE = _collective(_broadcast), _collective(_permute)
+BROADCAST, PERMUTE = _collective(_broadcast), _collective(_permute, _with_zeros)
 
 
 def pack(group: Group, parts: Sequence[Tensor]) -> Tensor:
