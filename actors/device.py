@@ -117,10 +117,13 @@ class Device:
         self._node, name = options.info.node, str(options.info.name)
         hardware, self._network = _open_hardware(options, cards), RayNetwork(scheduler, self._node.id)
         self._service = Service(name, hardware, self._network, options.owner, _open_progress(options), options.loss)
+        if hardware.compiler is not None:
+            hardware.compiler.preload()
         self._listens = options.listens and os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true")
         self._listeners: dict[bool, sockets.Listener] = {}  # by whether their callers are on this node
         self._network.in_background(self._dismiss_dead_guests)
         gc.freeze()  # or each full collection would stop the device for 100 ms, to visit all that Ray has imported
+        gc.set_threshold(20_000)  # a batch makes thousands of tuples, and its plans have few cycles
 
     async def submit(self, *call: Any) -> Any:
         loop = asyncio.get_running_loop()

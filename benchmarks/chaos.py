@@ -3,6 +3,7 @@
 Usage: python benchmarks/chaos.py [KILLS]
 """
 
+import contextlib
 import faulthandler
 import logging
 import os
@@ -19,9 +20,11 @@ import numpy as np
 import psutil
 
 import eagre as eg
+from eagre.engine.base.deadlines import NO_ANSWER, wait_for
+from eagre.engine.runtime.requests import control
 
 DEVICES = "CPU:0", "CPU:1"
-HANG_SECONDS = 300  # for one run
+HANG_SECONDS = 600  # for one run
 LOG_BYTES = 2 << 20  # a twelfth of the usual, so that kills also meet checkpoints
 
 
@@ -80,17 +83,33 @@ class Killer(threading.Thread):
         super().__init__(daemon=True)
         self._context, self._kills, self._draw = context, kills, random.Random(kills)
         self.victims: Counter[str] = Counter()
+        self.during_replay = 0
 
     def run(self) -> None:
+        last = None
         while self.victims.total() < self._kills:
-            pids = [row.pid for row in self._context.status() if row.pid]
-            time.sleep(self._draw.uniform(0, 1.5))
-            if self._draw.random() < 0.15:
+            rows = [row for row in self._context.status() if row.pid]
+            if len(rows) < len(DEVICES):
+                continue
+            self.during_replay += last is not None and self._died_during_replay(last)
+            # Soon after a start, a device is still replaying. Later, it is as often as not amid an exchange.
+            time.sleep(self._draw.uniform(0, self._draw.choice([0.1, 0.8])))
+            if self._draw.random() < 0.1:
                 eg.testing.kill_scheduler()
                 self.victims["the scheduler"] += 1
-            elif pids and psutil.pid_exists(pid := self._draw.choice(pids)):
-                os.kill(pid, signal.SIGKILL)
+                last = None
+            else:
+                victim = self._draw.choice(rows)
+                os.kill(victim.pid, signal.SIGKILL)
                 self.victims["a device"] += 1
+                last = victim.device
+                while any(row.pid == victim.pid for row in self._context.status()):
+                    pass
+
+    def _died_during_replay(self, device: str) -> bool:
+        with contextlib.suppress(*NO_ANSWER):
+            return wait_for(control(self._context._runtime, self._context._queue(device), "died_during_replay").reply)
+        return False
 
 
 def timed(program: Callable[[], list[Any]]) -> tuple[list[bytes], float]:
@@ -114,7 +133,9 @@ def under_fire(program: Callable[[], list[Any]], kills: int) -> None:
     if killer.victims.total() < kills:
         sys.exit("the killing stopped early")
     victims = ", ".join(f"{count} of {victim}" for victim, count in killer.victims.items())
-    print(f"{program.__name__}: {len(times)} runs ended with the same bits, through {kills} kills ({victims}).")
+    name = f"{program.__name__}, transport={eg.context()._options.transport}"
+    print(f"{name}: {len(times)} runs ended with the same bits, through {kills} kills ({victims}).")
+    print(f"  {killer.during_replay} of them struck a device that was still replaying.")
     print(f"  A run takes {calm:.1f} s, and a kill added {(sum(times) - len(times) * calm) / kills:.1f} s.", flush=True)
 
 
@@ -132,11 +153,14 @@ def uploads() -> None:
 
 def main(kills: int) -> None:
     logging.getLogger("eagre").setLevel(logging.ERROR)
-    context = eg.init(cpu_devices=len(DEVICES), gpus=0)
-    uploads()
-    context._runtime.sender.history.budget = LOG_BYTES
-    under_fire(training, kills // 2)
-    under_fire(solver, kills - kills // 2)
+    for transport, share in (("ray", kills // 5), ("auto", kills - kills // 5)):
+        eg.shutdown()
+        context = eg.init(cpu_devices=len(DEVICES), gpus=0, transport=transport)
+        if transport == "auto":
+            uploads()
+        context._runtime.sender.history.budget = LOG_BYTES
+        under_fire(training, share // 2)
+        under_fire(solver, share - share // 2)
     family = psutil.Process().children(recursive=True)
     eg.shutdown()
     _, left = psutil.wait_procs(family, timeout=10)
@@ -146,4 +170,4 @@ def main(kills: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 100)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)

@@ -148,7 +148,7 @@ class Prepared:
         element = self.element
         assert element is not None
         views = sum(x.strides is not None for x in element.operands)
-        call = 1.5 + 1.5 * views + (0 if self.kernel.bind else 8)
+        call = 1.5 + 1.5 * views + (0 if self.kernel.bind else 1.5 if self.inline else 8)
         item = 3 if not element.is_exact else 2 if element.function == "where" else element.dtype.itemsize / 10
         return call * 1e-6 + math.prod(element.shape) * item * 1e-9
 

@@ -18,7 +18,7 @@ from eagre.devices.execution.prepared import Picker, Prepared, picker
 from eagre.devices.protocol.instructions import OPERANDS, OUTPUT, Entry, Record, Role
 from eagre.devices.protocol.programs import Instruction
 
-GROUP_SECONDS, LOOP_SECONDS = 1.5e-5, 3e-6  # what it costs to run a group, and each loop in it, apart from the items
+GROUP_SECONDS, LOOP_SECONDS = 2e-5, 3e-6  # what it costs to run a group, and each loop in it, apart from the items
 _SHORT_SECONDS = 2e-3  # of ops run singly; a longer loop is a group of its own, which frees its inputs at once
 _MAX_FUSIONS = 4096
 _MAX_PLANS = 64

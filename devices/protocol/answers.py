@@ -31,7 +31,8 @@ def pack(answer: Any, request: Request | None) -> Any:
         return _in_parts([answer]) if _is_plain(answer) and answer.nbytes < INLINE_BYTES else answer
     if request.method != "fetch":
         return pickle.dumps((answer, False), 5)
-    if sum([value.nbytes for value in answer]) > max(INLINE_BYTES, _SMALL_BYTES * len(answer)):
+    nbytes = answer[0].nbytes if len(answer) == 1 else sum([value.nbytes for value in answer])
+    if nbytes > INLINE_BYTES and nbytes > _SMALL_BYTES * len(answer):
         return _Large(answer)
     return _in_parts(answer)
 

@@ -12,12 +12,14 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 # The kinds of frame: a client's batch; its answer; word that Ray must carry the answer; a value from another device.
 BATCH, ANSWER, LARGE_ANSWER, MESSAGE = range(4)
 MAX_PAYLOAD_BYTES = 4 << 20
 
 _HEADER = struct.Struct("<IBqq")  # the payload's size, the kind, the number, and the first number not yet acknowledged
+_HEADER_BYTES = _HEADER.size
 _READ_BYTES = 1 << 16  # a larger buffer would be mapped anew for each read
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # the program may have restored SIGPIPE's default action
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
@@ -79,11 +81,15 @@ class Connection:
                 if not self._backlog:  # from here on, `send` starts another thread
                     return
 
-    def wait(self, timeout: float) -> bool:
-        """Whether there is something to receive."""
+    @cached_property
+    def _readable(self) -> "select.poll":
         readable = select.poll()
         readable.register(self.descriptor, select.POLLIN)
-        return bool(polled(readable, timeout))
+        return readable
+
+    def wait(self, timeout: float) -> bool:
+        """Whether there is something to receive."""
+        return bool(polled(self._readable, timeout))
 
     def receive(self, handle: Handler) -> None:
         """Passes on the whole frames that have arrived."""
@@ -100,14 +106,16 @@ class Connection:
                     raise
                 data = b""
             unread += data
-            while len(unread) >= _HEADER.size:
-                size, kind, number, acknowledged = _HEADER.unpack_from(unread)
+            start = 0
+            while len(unread) - start >= _HEADER_BYTES:
+                size, kind, number, acknowledged = _HEADER.unpack_from(unread, start)
                 if size > MAX_PAYLOAD_BYTES:
                     data = b""
-                if len(unread) < (end := _HEADER.size + size):
+                if len(unread) < (end := start + _HEADER_BYTES + size):
                     break
-                handle(self, kind, number, acknowledged, bytes(unread[_HEADER.size : end]))
-                del unread[:end]
+                handle(self, kind, number, acknowledged, bytes(unread[end - size : end]))
+                start = end
+            del unread[:start]
             if not data:
                 self.close()
             elif len(data) < _READ_BYTES:

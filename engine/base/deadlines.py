@@ -26,7 +26,7 @@ class Deadline:
         self._end = float("inf") if timeout is None else time.monotonic() + timeout
 
     def remaining(self) -> float:
-        return max(0.0, self._end - time.monotonic())
+        return self._end if self._timeout is None else max(0.0, self._end - time.monotonic())
 
     def check(self, waiting_for: str) -> None:
         if self.remaining() == 0:

@@ -37,7 +37,7 @@ class SocketReply:
         self.is_settled = False  # the device may forget the answer
 
     def get(self, timeout: float = SLICE_SECONDS) -> Any:
-        if not self.done(min(timeout, SLICE_SECONDS)):
+        if self.answer is None and not self.done(timeout if timeout < SLICE_SECONDS else SLICE_SECONDS):
             raise Empty
         if self.answer is None:
             answer = self._channel.repeated(self).get(timeout)
@@ -59,7 +59,7 @@ class SocketReply:
                 if probe is self:
                     return True
             channel.receive(self.connection, timeout)
-            if (timeout := end - time.monotonic()) <= 0:
+            if self.answer is None and (timeout := end - time.monotonic()) <= 0:
                 break
         return self.answer is not None or self.is_large
 

@@ -108,7 +108,7 @@ def sources_of(imports: dict[int, Transfer]) -> dict[int, Any]:
     return OrderedDict((id, transfer.ref) for id, transfer in imports.items())
 
 
-@dataclass
+@dataclass(slots=True)
 class Traffic:
     """The moves of a batch."""
 

@@ -5,6 +5,7 @@ Ctrl-C strikes only the main thread, so a batch that is sent from here is never 
 
 import itertools
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 BATCH_ENTRIES = 3072  # ops and frees
 _MAX_BATCH_FACTOR = 2  # times as many for many devices; a longer batch would pass through the object store
 _ACTIVE_SECONDS = 0.005  # with Python's switch interval, an op leaves within about 10 ms
+_POLL_SECONDS = 0.001  # the least time between two rounds of supervision
 _IDLE_SECONDS = 0.1  # catches frees, which do not wake the thread
 _ACTIVE_TICKS = 4  # short waits before it idles; few, as each wake-up takes a core from a kernel
 _BY_RAY = "export", "publish", "snapshot"  # the requests whose answers must be object references
@@ -168,7 +170,8 @@ class Sender:
         if not queue.started:
             self._supervisor.start(queue)
         queue.catch_up()
-        batch = Batch(self.client, queue.sent + 1, queue.entries, request, *self._changed_kernels(queue))
+        kernels = () if queue.has_its_kernels() else self._changed_kernels(queue)
+        batch = Batch(self.client, queue.sent + 1, queue.entries, request, *kernels)
         payload = batch.encode(bundled=queue.is_grouped)
         if queue.imports or (request is not None and request.method in _BY_RAY):
             reply: Any = queue.channel.call("run", payload, sources_of(queue.imports))
@@ -191,10 +194,8 @@ class Sender:
             if (queue.entries or queue.forgotten) and queue.active:
                 (self._send_rounds if whole_rounds else self.send)(queue)
 
-    def _changed_kernels(self, queue: DeviceQueue) -> tuple[dict[str, bytes] | None, tuple[str, ...]]:
+    def _changed_kernels(self, queue: DeviceQueue) -> tuple[dict[str, bytes], tuple[str, ...]]:
         """The definitions that the device lacks, and the keys of those that it can drop."""
-        if queue.has_its_kernels():
-            return None, ()
         missing = {key: code for key, code in (queue.kernels | variants.shipped).items() if key not in queue.defined}
         forgotten, queue.forgotten = tuple(queue.forgotten), []
         queue.defined.update(missing)
@@ -221,7 +222,7 @@ class Sender:
         return full
 
     def _serve(self) -> None:
-        quiet_ticks = 0
+        quiet_ticks, next_poll = 0, 0.0
         try:
             while self.closed is None:
                 try:
@@ -232,6 +233,9 @@ class Sender:
                 self.cluster.check()
                 quiet_ticks = 0 if woken or self.log else quiet_ticks + 1
                 self._drain(flush=not woken)
+                if woken and time.monotonic() < next_poll:  # a reader is waiting for the GIL
+                    continue
+                next_poll = time.monotonic() + _POLL_SECONDS
                 self._supervisor.poll(idle=self._idle)
                 if not self._backpressure() and quiet_ticks > _ACTIVE_TICKS:
                     self._idle, self.log_limit = True, -1
@@ -271,9 +275,10 @@ class Sender:
                 entry()
         # Frees alone wait for the timer: sent at once, they would double the calls of a loop that reads.
         for queue in self.queues:
-            if not flush and len(queue.entries) == queue.held:
+            queue.catch_up()
+            if not (queue.entries or queue.forgotten) or (not flush and len(queue.entries) == queue.held):
                 continue
-            if queue.has_ops() or (flush and queue.started and (queue.entries or queue.forgotten)):
+            if queue.has_ops() or (flush and queue.started):
                 self._send_rounds(queue)
 
     def _send_rounds(self, queue: DeviceQueue) -> None:

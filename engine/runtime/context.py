@@ -188,7 +188,7 @@ class Context:
         return {op: sorted(dtypes) for op, dtypes in sorted((custom | kernel_table(device_type)).items())}
 
     def status(self) -> Status:
-        """A table of the devices, with their nodes, processes, queues, memory and restarts."""
+        """A table of the devices, with their nodes, carriers, processes, queues, memory and restarts."""
         return status(self._runtime)
 
     def list_function_names(self) -> list[str]:

@@ -61,7 +61,9 @@ class Value:
         "copies",
         "exported",
         "id",
+        "item_reads",
         "kind",
+        "mirror",
         "passed",
         "published",
         "runtime",
@@ -81,6 +83,8 @@ class Value:
     exported: Call  # the same for a Ray task, to which a failure goes as data
     selected: Any  # of a mask: the values that it has selected, which all have one length
     selection: Any  # the same, of each of those
+    item_reads: int  # how often the caller has read one of its integers
+    mirror: Any  # its data, once that has happened often
     passed: Any  # the object reference by which it came from another client
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import ray
 from helpers import eventually
+from proxies import Proxies
 from ray.cluster_utils import Cluster
 
 import eagre as eg
@@ -96,6 +97,37 @@ def test_collectives_work_across_nodes(size):
     for result, expected in cases:
         for actual, wanted in zip(eg.get(pd.unpack(result)), expected, strict=True):
             np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+@pytest.mark.parametrize("fault", ["cut", "stall", "refuse"])
+def test_a_failed_link_between_live_nodes_changes_nothing_but_the_carrier(fault):
+    """Every connection to a worker's device, from the program and from the other device, passes through a proxy."""
+
+    def carriers():
+        return {row.carrier for row in context.status() if row.carrier}
+
+    def rounds(x, count):
+        for _ in range(count):
+            x = eg.collective.all_reduce(eg.sin(x), "mean") + pd.replica_id()
+        return x
+
+    with contextlib.closing(eg.Context()) as context, context.as_default(), Proxies() as proxies:
+        pd = eg.ParallelDevice(["/job:worker/task:0", "/job:worker/task:1"])
+        proxies.refuses = fault == "refuse"
+        proxies.stand_before(context, pd.components)
+        start = pd.scalars([1.0, 2.0]).wait()
+        expected = eg.get(pd.unpack(rounds(start, 300)))
+        if fault != "refuse":
+            assert eventually(lambda: rounds(start, 1).wait() is not None and proxies.count() == 4)
+            assert carriers() == {"tcp"}
+        half = rounds(start, 150)
+        proxies.spoil(fault)
+        assert eg.get(pd.unpack(rounds(half, 150)), timeout=60) == expected
+        assert eventually(lambda: rounds(start, 1).wait() is not None and carriers() == {"ray"})
+        proxies.refuses = False
+        assert eventually(lambda: carriers() == {"tcp"})
+        assert eg.get(pd.unpack(rounds(start, 300))) == expected
+        assert not any(row.restarts for row in context.status())
 
 
 @pytest.mark.parametrize("name", [f"{TASK}0/device:GPU:42", f"{TASK}9", "/job:trainer"])

@@ -232,7 +232,7 @@ class World:
         self._memory = {HEAD: head_memory, WORKER: 1 << 30}
         self._node_ends = {HEAD: float("inf"), WORKER: float("inf")}
         self.start_scheduler(SchedulerState())
-        for module in (channel, checkpoints, connections, deadlines, moves, supervisor):
+        for module in (channel, checkpoints, connections, deadlines, moves, sender, supervisor):
             monkeypatch.setattr(module, "time", OnThisThread(clock, time))
         for module in (connections, sender):
             monkeypatch.setattr(module, "threading", OnThisThread(clock, threading))

@@ -37,9 +37,11 @@ class Compiler:
         self._load, self._codes = cache(load), dict[Structure, Code]()
         self._thread = ThreadPoolExecutor(1, "eagre-compiler")
 
+    def preload(self) -> None:
+        """Loading holds the GIL for some 40 ms, which should pass while the program is still setting up."""
+        self._thread.submit(self._load)
+
     def code(self, structure: Structure) -> Code:
-        if not self._codes:
-            self._thread.submit(self._load)
         code = self._codes.pop(structure, None) or Code(structure, self._start)
         self._codes[structure] = code
         if len(self._codes) > _CAPACITY:

@@ -9,7 +9,7 @@ from eagre.devices.kernels.indexing import OPERAND
 from eagre.engine.core import reading
 from eagre.engine.core.dispatch import apply
 from eagre.engine.core.tensor import Tensor
-from eagre.engine.frontend.arrays import calls, catalog, handles, host, layouts, writes
+from eagre.engine.frontend.arrays import calls, catalog, handles, host, layouts, mirrors, writes
 from eagre.engine.frontend.arrays.handles import Handle, view_of
 from eagre.engine.ops import indexing
 from eagre.engine.runtime.scope import current_trace
@@ -30,7 +30,8 @@ def getitem(x: Handle, key: Any) -> Any:
             if not _BASIC.issuperset(map(type, key)):
                 return _selected(x, key)
         if (not key or type(key[0]) is int) and _is_item(x, key):
-            return handles.item_of(view_of(x, x._layout[(*key, ...)]))
+            view = view_of(x, x._layout[(*key, ...)])
+            return mirrors.integer_of(view) if view._stand_in.dtype.kind in "iu" else handles.item_of(view)
     if (stand_in := x._stand_in) is None and (stand_in := x._value.kind.stand_in) is None:  # saves a call
         stand_in = x._layout
     return view_of(x, stand_in[key])
@@ -138,7 +139,7 @@ def _check_mask(mask: tuple[int, ...], shape: tuple[int, ...], first: int) -> No
 
 
 def _check_bounds(indices: Any, size: int, axis: int) -> None:
-    for index in (np.min(indices), np.max(indices)) if np.size(indices) else ():
+    for index in (indices,) if type(indices) is int else (indices.min(), indices.max()) if indices.size else ():
         if not -size <= index < size:
             raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
 

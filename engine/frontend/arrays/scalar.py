@@ -6,7 +6,7 @@ from typing import Any
 
 from eagre.engine.base.sites import is_users
 from eagre.engine.core import pitfalls
-from eagre.engine.frontend.arrays import handles, ufuncs
+from eagre.engine.frontend.arrays import handles, mirrors, ufuncs
 from eagre.engine.frontend.arrays.members import Members
 
 
@@ -17,6 +17,7 @@ class scalar(Members):
 
     _is_scalar = True
     _item: Any = None
+    _origin: Any = None  # of an integer that was taken from an array: see `mirrors.py`
     __iter__ = None  # or Python would iterate through `__getitem__`
 
     @property  # type: ignore[misc]
@@ -30,7 +31,8 @@ class scalar(Members):
 
     def _fetched(self) -> Any:
         if self._item is None:
-            self._item = handles.read_all([self])[0][()]
+            mirrored = self._origin and mirrors.look_up(*self._origin)
+            self._item = handles.read_all([self])[0][()] if mirrored is None else mirrored
         return self._item
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -39,7 +41,7 @@ class scalar(Members):
             raise TypeError(f"'numpy.{self.dtype}' object does not support item assignment")
         array = handles.array_of(self._tensor())
         array[key] = value
-        self._value, self._item = array._tensor()._value, None
+        self._value, self._item, self._origin = array._tensor()._value, None, None
 
     def item(self, *args: Any) -> Any:
         return self._fetched().item(*args)

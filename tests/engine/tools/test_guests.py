@@ -92,6 +92,25 @@ def test_passing_does_not_wait_and_tasks_can_be_chained_and_nested(ctx):
     assert get(ref).tolist() == [31, 42]
 
 
+def test_a_task_that_only_reads_a_tensor_does_not_join_the_context(ctx):
+    def read(x, scalar):
+        with pytest.raises(eg.errors.DeadlineExceededError):
+            x.numpy(0.01)
+        return float(scalar), eg.context()._started
+
+    def read_all(x, large, scalar):
+        return x.tolist(), np.asarray(large).sum(), float(scalar), eg.context()._started
+
+    scalar = eg.sum(eg.ones(3)).wait()
+    actor = new_actor()
+    with Gate() as gate:
+        passed = ray.put(scalar)
+        x = gate.tensor() + 1
+        assert get(actor.call.remote(lambda self, *args: read(*args), x, passed)) == (3, None)
+        ref = actor.call.remote(lambda self, *args: read_all(*args), x, eg.ones(100_000), scalar)
+    assert get(ref) == ([2, 3], 100_000, 3, None)
+
+
 def test_a_task_can_trace_differentiate_and_use_a_parallel_device_and_captured_tensors(ctx):
     captured = eg.asarray([1.0, 3.0]) + 1
 

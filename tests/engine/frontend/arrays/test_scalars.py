@@ -75,3 +75,18 @@ def test_printing_fetches_only_what_is_shown(ctx, monkeypatch):
     monkeypatch.setattr(handles, "read_all", lambda xs, *args: sizes.append(xs[0].size) or read_all(xs, *args))
     assert str(np.ones((1000, 1000))) == str(numpy.ones((1000, 1000)))
     assert sizes == [49]
+
+
+def test_a_loop_that_reads_many_integers_of_an_array_fetches_it_once_and_sees_later_writes(ctx):
+    def reads():
+        return ctx.get_transfer_info("CPU:0")["device_to_host"]["count"]
+
+    expected = numpy.arange(600, dtype=numpy.int32).reshape(20, 30)
+    table = np.array(expected)
+    for _ in range(2):
+        before, ours, theirs = reads(), table.T[::-1], expected.T[::-1]
+        found = [ours[i, j].item() for i in range(30) for j in range(20)]
+        assert found == theirs.ravel().tolist() and reads() - before < 20
+        earlier = table[3, 4]
+        table[3, 4] = expected[3, 4] = expected[3, 4] - 1000
+        assert (int(earlier), int(table[3, 4])) == (expected[3, 4] + 1000, expected[3, 4])
