@@ -25,6 +25,7 @@ from eagre.engine.runtime.requests import control
 
 DEVICES = "CPU:0", "CPU:1"
 HANG_SECONDS = 600  # for one run
+MAX_STREAK = 4  # of kills during one replay; after 8, a device is given up
 LOG_BYTES = 2 << 20  # a twelfth of the usual, so that kills also meet checkpoints
 
 
@@ -86,12 +87,17 @@ class Killer(threading.Thread):
         self.during_replay = 0
 
     def run(self) -> None:
-        last = None
+        last, streaks = None, Counter[str]()
         while self.victims.total() < self._kills:
             rows = [row for row in self._context.status() if row.pid]
             if len(rows) < len(DEVICES):
                 continue
-            self.during_replay += last is not None and self._died_during_replay(last)
+            if last is not None:
+                was_replaying = self._died_during_replay(last)
+                self.during_replay += was_replaying
+                streaks[last] = streaks[last] + 1 if was_replaying else 0
+                if streaks[last] >= MAX_STREAK:
+                    self._context.get_memory_info(last)  # waits for the replay
             # Soon after a start, a device is still replaying. Later, it is as often as not amid an exchange.
             time.sleep(self._draw.uniform(0, self._draw.choice([0.1, 0.8])))
             if self._draw.random() < 0.1:
@@ -153,7 +159,7 @@ def uploads() -> None:
 
 def main(kills: int) -> None:
     logging.getLogger("eagre").setLevel(logging.ERROR)
-    for transport, share in (("ray", kills // 5), ("auto", kills - kills // 5)):
+    for transport, share in (("auto", kills - kills // 5), ("ray", kills // 5)):
         eg.shutdown()
         context = eg.init(cpu_devices=len(DEVICES), gpus=0, transport=transport)
         if transport == "auto":

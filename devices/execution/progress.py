@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-BETWEEN_OPS = -1
+BETWEEN_OPS, SAVING = -1, -2  # in the place of an op; the second while a checkpoint is taken
 _CANCELLED = -1  # in the place of a batch
 _WORD = 8
 _logger = logging.getLogger("eagre")
@@ -74,6 +74,10 @@ class Progress:
 
     def ops_at_death(self, batch: int) -> Counter[int]:
         return Counter(death.op for death in self.deaths if death.batch == batch)
+
+    def died_saving(self, times: int) -> bool:
+        """Whether each of so many processes before this one died while it saved its values."""
+        return [death.op for death in self.deaths[-times:]] == [SAVING] * times
 
     def died_during_replay(self) -> bool:
         """Whether the last process died before it had caught up with those before it."""

@@ -47,7 +47,6 @@ class Connection:
         self.carrier = "unix" if connected.family == socket.AF_UNIX else "tcp"
         self.closed = False
         self._unread = bytearray()
-        self._is_reading = False
         self._backlog: list[bytes] = []  # what the socket had no room for
         self._backlog_lock = threading.Lock()
         # Only once nobody can use it, as the system gives its descriptor to the next file that is opened.
@@ -87,40 +86,43 @@ class Connection:
         readable.register(self.descriptor, select.POLLIN)
         return readable
 
+    def _has_a_frame(self) -> bool:
+        """As it has if Ctrl-C struck the last reader."""
+        unread = self._unread
+        return len(unread) >= _HEADER_BYTES and len(unread) >= _HEADER_BYTES + _HEADER.unpack_from(unread)[0]
+
     def wait(self, timeout: float) -> bool:
         """Whether there is something to receive."""
-        return bool(polled(self._readable, timeout))
+        return self._has_a_frame() or bool(polled(self._readable, timeout))
 
     def receive(self, handle: Handler) -> None:
-        """Passes on the whole frames that have arrived."""
-        if self._is_reading:  # Ctrl-C struck the last reader, maybe with bytes in its hands
-            self.close()
-        self._is_reading, unread = True, self._unread
+        """Passes on the whole frames that have arrived. After Ctrl-C, it may pass some on again."""
+        unread = self._unread
         while not self.closed:
-            try:
-                data = self._socket.recv(_READ_BYTES, _DONT_WAIT)
+            before = len(unread)
+            try:  # in one call into C, so that no signal handler runs while the bytes are in neither place
+                any(map(unread.extend, map(self._socket.recv, (_READ_BYTES,), (_DONT_WAIT,))))
+                count = len(unread) - before
             except BlockingIOError:
-                break
+                count = -1
             except OSError as error:
                 if error.errno is None:  # a signal handler's `TimeoutError`
                     raise
-                data = b""
-            unread += data
+                count = 0
             start = 0
             while len(unread) - start >= _HEADER_BYTES:
                 size, kind, number, acknowledged = _HEADER.unpack_from(unread, start)
                 if size > MAX_PAYLOAD_BYTES:
-                    data = b""
+                    count = 0
                 if len(unread) < (end := start + _HEADER_BYTES + size):
                     break
                 handle(self, kind, number, acknowledged, bytes(unread[end - size : end]))
                 start = end
             del unread[:start]
-            if not data:
+            if not count:
                 self.close()
-            elif len(data) < _READ_BYTES:
+            elif count < _READ_BYTES:
                 break
-        self._is_reading = False
 
     def close(self) -> None:
         """From any thread. It ends the waits at both ends."""
@@ -130,7 +132,7 @@ class Connection:
 
 
 class Dialer:
-    """Connects in the background, and again after a break, with pauses that grow."""
+    """Connects in the background, and again after a break. Failed tries and stalls make its pauses grow."""
 
     def __init__(
         self, connect: Callable[[], Connection | None], in_background: Callable[[Callable[[], None]], None]
@@ -154,15 +156,23 @@ class Dialer:
     def _dial(self) -> None:
         try:
             self._connection = self._connect()
-            if self._connection is None:
-                return
+            if self._connection is not None:
+                self._next_try = time.monotonic() + _FIRST_PAUSE_SECONDS
         except OSError:
-            pass
+            self._back_off()
         finally:
             self.has_tried = True
-        self._next_try, self._pause = time.monotonic() + self._pause, min(2 * self._pause, _MAX_PAUSE_SECONDS)
         if self._closed:
             self.close()
+
+    def give_up(self, stalled: Connection) -> None:
+        """Noticing a stall takes time, so a link that stalls again and again must be tried less and less."""
+        if not stalled.closed:
+            self._back_off()
+            stalled.close()
+
+    def _back_off(self) -> None:
+        self._next_try, self._pause = time.monotonic() + self._pause, min(2 * self._pause, _MAX_PAUSE_SECONDS)
 
     def close(self) -> None:
         self._closed = True

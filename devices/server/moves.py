@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from eagre.devices.protocol.answers import pack_message
-from eagre.devices.protocol.connections import MAX_PAYLOAD_BYTES, MESSAGE, Connection, Dialer
+from eagre.devices.protocol.connections import MESSAGE, Connection, Dialer
 from eagre.devices.protocol.errors import UnavailableError, cancelled
 from eagre.devices.protocol.instructions import INLINE_BYTES
 from eagre.devices.protocol.network import LostObjectError, Network
@@ -21,6 +23,7 @@ from eagre.devices.protocol.routes import Peer
 POLL_SECONDS = 0.05  # how soon a wait notices a cancellation
 _FIRST_ASK_SECONDS, _MAX_ASK_SECONDS = 0.25, 2.0  # between a waiting receiver's questions
 _UNREACHABLE_SECONDS = 120  # far longer than Ray takes to declare a node dead
+_MAX_SMALL_BYTES = INLINE_BYTES + 1024  # with its dtype and shape
 _MAX_RESENT, _MAX_RESENT_BYTES = 4096, 16 << 20  # in one Ray call
 
 Messages = OrderedDict[int, Any]  # by key: bytes, or an object reference. Ray pickles this class whole
@@ -41,6 +44,7 @@ class _Link:
     connection: Connection | None = None
     is_asking: bool = False
     unreachable_since: float | None = None
+    unanswered: int | None = None  # the key of the last message for which asking failed
 
 
 class Moves:
@@ -55,10 +59,12 @@ class Moves:
 
     def send(self, key: int, data: Any, targets: Sequence[str]) -> None:
         """It waits for no other device."""
-        message = pack_message(data) if data.nbytes <= INLINE_BYTES else None
-        if message is None or len(message) > MAX_PAYLOAD_BYTES:
-            message = self._network.put(data)
-        self._sent[key] = _Sent(message, data.nbytes, targets, time.monotonic())
+        has_pointers = isinstance(data, np.ndarray) and data.dtype.hasobject  # so `nbytes` leaves out its strings
+        message = pack_message(data) if has_pointers or data.nbytes <= INLINE_BYTES else data
+        nbytes = len(message) if type(message) is bytes else data.nbytes
+        if nbytes > _MAX_SMALL_BYTES or type(message) is not bytes:
+            message = self._network.put(message)
+        self._sent[key] = _Sent(message, nbytes, targets, time.monotonic())
         if self._name in targets:  # as a permutation's fixed point does
             self.arrive(key, message)
         for link in map(self._links.get, targets):
@@ -78,11 +84,14 @@ class Moves:
             while True:
                 if key not in self._arrived:
                     poll(timeout)
+                link = self._links.get(source)
                 if (data := self._open(key)) is not None:
+                    if link is not None:
+                        link.unreachable_since = None
                     return data
                 if is_cancelled():
                     raise cancelled()
-                now, link, timeout = time.monotonic(), self._links.get(source), POLL_SECONDS
+                now, timeout = time.monotonic(), POLL_SECONDS
                 if ask_at is None:
                     ask_at = now + pause
                 if link is not None:
@@ -111,7 +120,8 @@ class Moves:
     def _check_reachable(self, key: int, source: str, link: _Link) -> None:
         if key < link.peer.lost_below:
             raise UnavailableError(f"the value was lost with {source}")
-        if link.unreachable_since is not None and time.monotonic() > link.unreachable_since + _UNREACHABLE_SECONDS:
+        since = link.unreachable_since
+        if link.unanswered == key and since is not None and time.monotonic() > since + _UNREACHABLE_SECONDS:
             raise UnavailableError(f"{source} could not be reached for {_UNREACHABLE_SECONDS} s, even through Ray")
 
     def _ask(self, key: int, link: _Link) -> None:
@@ -119,7 +129,7 @@ class Moves:
             self.deliver(self._network.ask(link.peer.handle, "resend", self._client, self._name, key))
             link.unreachable_since = None
         except LostObjectError:
-            link.unreachable_since = link.unreachable_since or time.monotonic()
+            link.unreachable_since, link.unanswered = link.unreachable_since or time.monotonic(), key
         finally:
             link.is_asking = False
 
@@ -152,7 +162,7 @@ class Moves:
         if link is not None and link.connection is not None and link.pushed_from is not None:
             is_overdue = time.monotonic() > sent.time + _FIRST_ASK_SECONDS
             if is_overdue and type(sent.message) is bytes and key >= link.pushed_from:
-                link.connection.close()
+                link.dialer.give_up(link.connection)
         return self._kept_for(target, key)
 
     def _kept_for(self, target: str, first: int) -> Messages:
@@ -180,4 +190,4 @@ class Moves:
     def close(self) -> None:
         for link in list(self._links.values()):
             link.dialer.close()
-        self._sent, self._arrived = {}, {}
+        self._links, self._sent, self._arrived = {}, {}, {}

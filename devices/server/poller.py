@@ -2,6 +2,7 @@
 
 import os
 import select
+import threading
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -17,18 +18,22 @@ class Poller:
         self._connections: dict[int, Connection] = {}
         self._added: deque[Connection] = deque()
         self._woken, self._waker = os.pipe()
-        for descriptor in (self._woken, self._waker):
-            os.set_blocking(descriptor, False)
-            weakref.finalize(self, os.close, descriptor).atexit = False
+        os.set_blocking(self._waker, False)
+        self._closers = [weakref.finalize(self, os.close, descriptor) for descriptor in (self._woken, self._waker)]
+        for closer in self._closers:
+            closer.atexit = False  # its thread runs to the very end
+        self._lock = threading.Lock()  # so that nobody writes to a descriptor that has been closed, and reused
         self._poll.register(self._woken, select.POLLIN)
 
     def add(self, connection: Connection) -> None:
-        self._added.append(connection)
+        with self._lock:
+            self._added.append(connection) if self._closers else connection.close()
         self.wake()
 
     def wake(self) -> None:
-        with suppress(BlockingIOError):  # it has been woken often enough
-            os.write(self._waker, b"!")
+        with self._lock, suppress(BlockingIOError):  # it has been woken often enough
+            if self._closers:
+                os.write(self._waker, b"!")
 
     def wait(self, timeout: float) -> list[Connection]:
         """The connections that have something to receive."""
@@ -48,5 +53,10 @@ class Poller:
         return readable
 
     def close(self) -> None:
+        """For the thread that waits."""
+        with self._lock:
+            while self._closers:
+                self._closers.pop()()
         for connection in (*self._connections.values(), *self._added):
             connection.close()
+        self._connections, self._added = {}, deque()

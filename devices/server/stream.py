@@ -8,7 +8,7 @@ from typing import Any
 
 from eagre.devices.backends.transfers import DEVICE_TO_HOST
 from eagre.devices.execution.executor import Executor
-from eagre.devices.execution.progress import Progress
+from eagre.devices.execution.progress import SAVING, Progress
 from eagre.devices.execution.recording import Recorder, Recording
 from eagre.devices.memory.usage import usage
 from eagre.devices.protocol import variants
@@ -29,6 +29,8 @@ from eagre.devices.server.replay import Replay, amended
 from eagre.devices.server.search import Search
 from eagre.devices.server.search_messages import SearchRequest
 from eagre.devices.server.snapshots import Known, Snapshot
+
+_MAX_DEATHS = 8  # in a row. If saving the values is what kills the device, they are given up
 
 
 class Stream:
@@ -202,7 +204,10 @@ class Stream:
         return ids
 
     def snapshot(self, known: Known, room: int) -> Snapshot:
-        return snapshots.take(self.executor, self._network, known, room)._replace(unread=self.unread())
+        self._progress.running[0], room = SAVING, 0 if self._progress.died_saving(_MAX_DEATHS) else room
+        snapshot = snapshots.take(self.executor, self._network, known, room)
+        self._progress.end()
+        return snapshot._replace(unread=self.unread())
 
     def memory_stats(self) -> dict[str, int]:
         return self.executor.store.memory.stats()

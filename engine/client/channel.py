@@ -145,7 +145,7 @@ class Channel:
                 self._repeat(oldest)
                 self.probe = oldest if oldest.repeat is not None else None
             elif oldest.answer is None and not oldest.is_large:
-                oldest.connection.close()
+                self.dialer.give_up(oldest.connection)
                 self._repeat_lost()
 
     def close(self) -> None:

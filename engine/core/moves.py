@@ -32,7 +32,9 @@ class Move:
         upload: Any = None,
     ) -> None:
         """`upload` is an object reference to the same data, which leaves nothing to send."""
-        self._runtime, self._spec, self._nbytes, self._ranks, self._upload = runtime, kind.spec, nbytes, ranks, upload
+        self._runtime, self._nbytes, self._upload = runtime, nbytes, upload
+        dtype = kind.spec.dtype  # the size of strings and variants is only that of their pointers
+        self._is_sized = (nbytes > 0 or kind.spec.complete) and dtype is not None and not dtype.hasobject
         queues, target = runtime.sender.queues, kind.queue
         self._origin, self._queue = queues[source.queue.index], queues[target.index]  # for a group, its `GroupQueue`
         sources: list[DeviceQueue | None]
@@ -59,7 +61,7 @@ class Move:
         origin.traffic.sends += 1
         queue.append((*receive[:-1], key))
         if self._upload is None:
-            queue.traffic.expect(self._nbytes, is_known=self._nbytes > 0 or self._spec.complete)
+            queue.traffic.expect(self._nbytes, is_known=self._is_sized)
         else:
             for _, member in self._pairs:
                 member.imports[id] = Transfer(self._upload, self._nbytes, is_upload=True)

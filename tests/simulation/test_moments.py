@@ -1,12 +1,17 @@
 """Deaths at particular moments, which random schedules seldom meet. Each step is first run once, to plan it."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import test_simulation as now
 from test_simulation import simulate
+from world import Network
 
 import eagre as eg
-from eagre.errors import CancelledError, InvalidArgumentError
+from eagre.devices.protocol.network import LostObjectError
+from eagre.devices.server import moves
+from eagre.errors import CancelledError, InvalidArgumentError, UnavailableError
 
 
 @eg.custom_op(infer=lambda x, seconds: x)
@@ -115,5 +120,48 @@ def test_two_parallel_devices_keep_the_order_of_ops_on_a_device_that_they_share(
             note((first, second)[name % 2], name=name % 4)
         eg.async_wait()
         assert [name for name, _ in now.launches] == [0, 1, 2, 3] * 3
+
+    simulate(work, 1, tmp_path)
+
+
+def test_a_device_that_cannot_be_reached_fails_the_move_and_only_for_as_long_as_that_lasts(tmp_path, monkeypatch):
+    def unreachable(*args):
+        raise LostObjectError
+
+    def work():
+        x = eg.ones(1, device="CPU:0")
+        for seconds, fails in ((0, False), (1, False), (5, True), (0.1, False)):
+            with monkeypatch.context() as patch:
+                patch.setattr(Network, "ask", unreachable)
+                moved = nap(x, seconds=seconds).cpu(1)
+                with pytest.raises(UnavailableError, match="could not be reached") if fails else nullcontext():
+                    assert moved.tolist() == [1]
+            now.world.clock.sleep(6)
+
+    monkeypatch.setattr(moves, "_UNREACHABLE_SECONDS", 3)
+    simulate(work, 1, tmp_path)
+
+
+@pytest.mark.parametrize("moment", ["snapshot", "run"])
+def test_values_are_given_up_only_if_saving_them_kills_their_device_again_and_again(tmp_path, moment):
+    def work():
+        x, runtime, clock = eg.ones(100).wait(), eg.context()._runtime, now.world.clock
+        last = runtime.sender.history.checkpoint
+        for _ in range(8):
+            x.wait()
+            nap(x, seconds=0.5 * (moment == "run"))
+            runtime.sender.run(runtime.supervisor.checkpoints.begin)
+            device = now.world.devices[x.device]
+            if moment == "run":
+                clock.sleep(0.25)
+            else:
+                clock.wait(lambda device=device: device.doing == "snapshot")
+            kill(x.device)
+        x.wait()
+        runtime.sender.run(runtime.supervisor.checkpoints.begin)
+        assert clock.wait(lambda: runtime.sender.history.checkpoint is not last, 20)
+        kill(x.device)
+        with pytest.raises(UnavailableError, match="checkpoint") if moment == "snapshot" else nullcontext():
+            assert x.tolist() == [1] * 100
 
     simulate(work, 1, tmp_path)

@@ -18,7 +18,7 @@ from eagre.actors import scheduler
 from eagre.actors.nodes import devices_of
 from eagre.actors.scheduler_state import OpsFailed, SchedulerState
 from eagre.devices.backends.hardware import Hardware
-from eagre.devices.execution.progress import Progress
+from eagre.devices.execution.progress import SAVING, Progress
 from eagre.devices.protocol import connections
 from eagre.devices.protocol.answers import unpack
 from eagre.devices.protocol.errors import FailedPreconditionError, UnavailableError
@@ -161,8 +161,9 @@ class Network:
         return ref.get(timeout, LostObjectError)
 
     def put(self, data):
-        self._actor.doing = "snapshot"
-        self._actor.world.clock.pause()
+        if self._actor.op == SAVING:
+            self._actor.doing = "snapshot"
+        self._actor.world.clock.sleep(0.001)
         return self._actor.world.store(data, self._actor)
 
     def call(self, device, method, *args):
@@ -257,7 +258,7 @@ class World:
     def crash(self, actor, delay=0.0):
         if actor.alive:
             self.seen[actor.doing if actor.name != "scheduler" else "scheduler"] += 1
-            self.died_in[actor.name, actor.op] += actor.op not in (None, -1)
+            self.died_in[actor.name, actor.op] += actor.op is not None and actor.op >= 0
             actor.kill(delay)
 
     def spoil_link(self):

@@ -6,7 +6,7 @@ that point, so a device needs only its own part and its own later batches.
 
 import logging
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from contextlib import suppress
 from functools import partial
 from queue import Empty
@@ -26,7 +26,6 @@ MAX_PINNED_BYTES = 2 << 30
 _STORE_SHARE = 4  # the log, the checkpoint and the next checkpoint may each fill this part of the object store
 _BUSY_SECONDS = 300  # of work between checkpoints, and so about the most that a replay repeats
 _TIMEOUT_SECONDS = 10  # one slow device holds up a caller with a full log no longer than this
-_MAX_DEATHS = 8  # if saving the values is what kills a device, they are given up
 _logger = logging.getLogger("eagre")
 
 
@@ -51,7 +50,6 @@ class Checkpoints:
     def __init__(self, sender: Sender, manager: DeviceManager, *, keeps_values: bool) -> None:
         self._sender, self._manager, self._keeps_values = sender, manager, keeps_values
         self._attempt: Attempt | None = None
-        self._deaths: Counter[DeviceQueue] = Counter()  # during attempts, since the last that succeeded
         self._paused = False  # after a failed attempt, until the next health check has looked for its cause
         self._uploads: dict[DeviceQueue, frozenset[int]] = {}  # the keys in the checkpoint that are uploads
         self._busy = 0.0
@@ -136,15 +134,14 @@ class Checkpoints:
             return
         queues = [queue for queue in sender.queues if queue.started]
         room = self._room() // max(len(queues), 1)
-        parts = [self._ask(queue, room if self._deaths[queue] < _MAX_DEATHS else 0) for queue in queues]
+        parts = [self._ask(queue, room) for queue in queues]
         self._shares.clear()
         self._counted = 0
         self._attempt = Attempt(len(sender.history.recent), parts, time.monotonic(), next(sender.ids))
         sender.cluster.in_background(partial(self._copy_snapshots, self._attempt))
 
-    def abandon(self, dead: DeviceQueue) -> None:
+    def abandon(self) -> None:
         """Drops the attempt after a device's death. The last checkpoint and the log remain valid."""
-        self._deaths[dead] += self._attempt is not None or self._paused
         self._attempt = None
 
     def _room(self) -> int:
@@ -208,7 +205,6 @@ class Checkpoints:
             self._warn_of_unsaved(queue, whole)
         self._cut(attempt.segments, checkpoint)
         self._release(attempt.below)
-        self._deaths.clear()
 
     def _warn_of_unsaved(self, queue: DeviceQueue, snapshot: Snapshot) -> None:
         unsaved = sum(isinstance(view, View) and not _is_saved(view, snapshot) for view in snapshot.values.values())

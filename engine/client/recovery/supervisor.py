@@ -92,7 +92,7 @@ class Supervisor:
         """Deals with the death that ended a call. Returns why the device's values are lost, unless they are rebuilt."""
         queue = call.queue
         if not call.is_stale:
-            self.checkpoints.abandon(queue)
+            self.checkpoints.abandon()
             decision = self._scheduler.ask(events.DeviceDied(queue.device, queue.epoch, self._made_no_progress(queue)))
             devices, moves = self._manager.devices, self._has_lost_its_node(queue)
             if not self.recovery or cause.startswith(NO_START):

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import pickle
+import shutil
 import socket
 import stat
 import struct
+import subprocess
 import threading
 import time
 from queue import SimpleQueue
@@ -14,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from helpers import PATIENCE, Gate, device_health, eventually
+from helpers import PATIENCE, Gate, assert_same, device_health, eventually, run_script
 
 import eagre as eg
 from eagre.actors import sockets
@@ -58,7 +60,7 @@ def test_frames_keep_their_order_and_a_sender_never_waits():
     assert frames_of(theirs, 6) == [(BATCH, number, -number, payload) for number, payload in enumerate(payloads)]
 
 
-def test_a_frame_that_is_too_large_or_a_read_that_was_interrupted_closes_the_connection():
+def test_a_frame_that_is_too_large_closes_the_connection_and_an_interrupt_loses_none():
     raw, other = socket.socketpair()
     with raw:
         raw.sendall(struct.pack("<IBqq", 2**32 - 1, BATCH, 1, 0))
@@ -71,8 +73,7 @@ def test_a_frame_that_is_too_large_or_a_read_that_was_interrupted_closes_the_con
     ours.send(BATCH, 1, b"first")
     with pytest.raises(KeyboardInterrupt):
         theirs.receive(interrupt)
-    ours.send(BATCH, 2, b"second")
-    assert frames_of(theirs, 1) == [] and theirs.closed
+    assert frames_of(theirs, 1) == [(BATCH, 1, 0, b"first")] and not theirs.closed
 
 
 def test_an_inbox_waits_at_a_gap_and_answers_a_repeat_without_running_it():
@@ -223,10 +224,8 @@ def test_moves_end_no_batch(ctx):
 
 
 @pytest.mark.parametrize("recovery", [True, False])
-@pytest.mark.parametrize("is_sized", [True, False], ids=["known size", "unknown size"])
-def test_what_devices_keep_for_each_other_stays_within_the_budget(
-    eagre_context_factory, monkeypatch, recovery, is_sized
-):
+@pytest.mark.parametrize("moved", ["known size", "unknown size", "text"])
+def test_what_devices_keep_for_each_other_stays_within_the_budget(eagre_context_factory, monkeypatch, recovery, moved):
     def kept():
         queue = context._queue("CPU:0")
         return wait_for(control(runtime, queue, "kept_bytes", runtime.client).reply)
@@ -236,8 +235,13 @@ def test_what_devices_keep_for_each_other_stays_within_the_budget(
     monkeypatch.setattr(checkpoints, "MAX_PINNED_BYTES", 20_000_000)
     x = eg.ones(250_000, device="CPU:0")
     assert eventually(lambda: (x + 1, runtime.supervisor.checkpoints.pinned_budget)[1] == 20_000_000)
-    total = sum(eg.sum((x + 0 if is_sized else x[x > 0]).cpu(1)) for _ in range(50))
-    assert float(total) == 50 * 250_000
+    text = eg.asarray(["x" * 1_000_000], device="CPU:0")
+    make = {"known size": lambda: x + 0, "unknown size": lambda: x[x > 0], "text": lambda: eg.identity(text)}[moved]
+    before = kept()
+    assert_same(make().cpu(1), make().numpy())
+    assert not 0 < kept() - before < 1_000_000  # a checkpoint may have come between
+    for _ in range(50):
+        make().cpu(1).wait()
     assert eventually(lambda: kept() <= 10_000_000)
 
 
@@ -248,3 +252,18 @@ def test_a_reference_keeps_the_data_that_the_tensor_had(ctx):
         refs.append(x.object_ref())
     for step, array in enumerate(ray.get(refs), 1):
         assert np.all(array == step)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it makes a certificate with openssl")
+def test_with_tls_no_socket_is_opened(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=ray -addext subjectAltName=DNS:localhost,IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    files = {"RAY_TLS_SERVER_KEY": key, "RAY_TLS_SERVER_CERT": certificate, "RAY_TLS_CA_CERT": certificate}
+    source = """
+        import eagre as eg
+        context = eg.init(cpu_devices=2, gpus=0)
+        print((eg.ones(2).cpu(1) + 1).tolist(), [row.carrier for row in context.status()])
+    """
+    result = run_script(tmp_path, source, RAY_USE_TLS="1", **{name: str(path) for name, path in files.items()})
+    assert result.stdout.strip() == "[2.0, 2.0] ['ray', 'ray']"

@@ -55,7 +55,7 @@ def interrupt_repeatedly(step, times, kind=KeyboardInterrupt):
 @pytest.mark.parametrize("also", ["nothing", "reads", "moves"])
 def test_ctrl_c_at_any_moment_loses_and_doubles_no_op(ctx, also):
     meters = [memory_meter(ctx, device) for device in ("CPU:0", "CPU:1")]
-    state = [(eg.asarray(0, device="CPU:0"), 0)]
+    state, connection = [(eg.asarray(0, device="CPU:0"), 0)], ctx._queue("CPU:0").channel._connection
 
     def step():
         total, count = state[0]
@@ -72,6 +72,7 @@ def test_ctrl_c_at_any_moment_loses_and_doubles_no_op(ctx, also):
             break
     total, count = state.pop()
     assert total.numpy(PATIENCE) == count > 0
+    assert connection is None or not connection.closed
     del total
     assert eventually(lambda: [gained() for gained in meters] == [0, 0])
 

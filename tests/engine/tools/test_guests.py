@@ -8,6 +8,7 @@ import os
 import signal
 
 import numpy as np
+import psutil
 import pytest
 import ray
 from helpers import CPU0, CPU1, PATIENCE, Gate, assert_same, eventually, failing, memory_meter
@@ -164,6 +165,19 @@ def test_a_finished_task_frees_its_values_and_its_unread_failure_is_reported(ctx
     assert get(in_task(task, x)) == (1000,)
     assert eventually(lambda: UNREAD in caplog.text and gained() <= 0)
     assert caplog.text.count(UNREAD) == 1 and "left behind" in caplog.text
+
+
+def test_finished_tasks_leave_no_descriptors_or_threads_on_the_devices(ctx):
+    def held():
+        return sum(process.num_fds() + process.num_threads() for process in processes)
+
+    x = eg.ones(2).cpu(1).cpu(0).wait()
+    task = ray.remote(lambda x: (x + 1).cpu(1).cpu(0).tolist())
+    processes = [psutil.Process(row.pid) for row in ctx.status()]
+    assert get(task.remote(x)) == [2, 2]
+    before = held()
+    assert [get(task.remote(x)) for _ in range(30)] == [[2, 2]] * 30
+    assert eventually(lambda: held() < before + 30)  # Ray's own come and go
 
 
 def test_a_task_that_raises_leaves_nothing_to_the_next(ctx, caplog):
