@@ -6,9 +6,7 @@ Usage: python benchmarks/chaos.py [KILLS]
 import contextlib
 import faulthandler
 import logging
-import os
 import random
-import signal
 import sys
 import threading
 import time
@@ -20,6 +18,7 @@ import numpy as np
 import psutil
 
 import eagre as eg
+from eagre.devices.protocol.instructions import STEP, Step
 from eagre.engine.base.deadlines import NO_ANSWER, wait_for
 from eagre.engine.runtime.requests import control
 
@@ -84,7 +83,7 @@ class Killer(threading.Thread):
         super().__init__(daemon=True)
         self._context, self._kills, self._draw = context, kills, random.Random(kills)
         self.victims: Counter[str] = Counter()
-        self.during_replay = 0
+        self.during_replay = self.during_exchange = 0
 
     def run(self) -> None:
         last, streaks = None, Counter[str]()
@@ -106,11 +105,28 @@ class Killer(threading.Thread):
                 last = None
             else:
                 victim = self._draw.choice(rows)
-                os.kill(victim.pid, signal.SIGKILL)
+                self._kill(victim.pid)
                 self.victims["a device"] += 1
                 last = victim.device
                 while any(row.pid == victim.pid for row in self._context.status()):
                     pass
+
+    def _kill(self, pid: int) -> None:
+        """Never twice in one op, as eagre would rightly take that op for the cause."""
+        process, sender = psutil.Process(pid), self._context._runtime.sender
+        (progress,) = {each.path for each in process.memory_maps() if f"eagre-{sender.client}-" in each.path}
+        while True:
+            process.suspend()
+            while process.status() != psutil.STATUS_STOPPED:
+                time.sleep(0.001)
+            op, *earlier = np.fromfile(progress, np.int64)[1::2].tolist()
+            if op < 0 or op not in earlier:
+                break
+            process.resume()
+            time.sleep(0.005)
+        record = sender.run(lambda: sender.history.find(op)) if op >= 0 else None
+        self.during_exchange += record is not None and Step.decode(record[STEP]).is_move
+        process.kill()
 
     def _died_during_replay(self, device: str) -> bool:
         with contextlib.suppress(*NO_ANSWER):
@@ -141,7 +157,7 @@ def under_fire(program: Callable[[], list[Any]], kills: int) -> None:
     victims = ", ".join(f"{count} of {victim}" for victim, count in killer.victims.items())
     name = f"{program.__name__}, transport={eg.context()._options.transport}"
     print(f"{name}: {len(times)} runs ended with the same bits, through {kills} kills ({victims}).")
-    print(f"  {killer.during_replay} of them struck a device that was still replaying.")
+    print(f"  {killer.during_replay} struck a device amid a replay, and {killer.during_exchange} amid an exchange.")
     print(f"  A run takes {calm:.1f} s, and a kill added {(sum(times) - len(times) * calm) / kills:.1f} s.", flush=True)
 
 

@@ -69,7 +69,7 @@ class DeviceManager:
         for pair in pairs:
             for queue, peer in (pair, pair[::-1]):
                 if peer is not queue and peer not in queue.peers:
-                    queue.peers.add(peer)
+                    queue.peers[peer] = None
                     new.setdefault(queue, []).append(peer)
         for queue, peers in new.items():
             self._tell(queue, peers)

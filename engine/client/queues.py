@@ -158,7 +158,7 @@ class DeviceQueue:
         self.bundled = 0  # the number of entries inside its bundles
         self.imports: dict[int, Transfer] = {}  # the transfers that go with it, by output id
         self.traffic = Traffic()  # of the next batch
-        self.peers: set[DeviceQueue] = set()  # the devices that it has sent values to, or received values from
+        self.peers: dict[DeviceQueue, None] = {}  # the devices that it has exchanged values with, in order
         self.lost_below = 0  # it will never send the values of moves with lower keys
         self.sent = 0
         self.in_flight = InFlight(0)

@@ -143,20 +143,25 @@ def test_a_device_that_cannot_be_reached_fails_the_move_and_only_for_as_long_as_
 
 
 @pytest.mark.parametrize("moment", ["snapshot", "run"])
-def test_values_are_given_up_only_if_saving_them_kills_their_device_again_and_again(tmp_path, moment):
+def test_values_are_given_up_only_if_saving_them_kills_their_device_again_and_again(tmp_path, monkeypatch, moment):
+    def fatal(network, data):
+        now.world.crash(network._actor)
+        now.world.clock.pause()
+
     def work():
         x, runtime, clock = eg.ones(100).wait(), eg.context()._runtime, now.world.clock
         last = runtime.sender.history.checkpoint
+        if moment == "snapshot":
+            monkeypatch.setattr(Network, "put", fatal)
         for _ in range(8):
             x.wait()
+            device = now.world.devices[x.device]
             nap(x, seconds=0.5 * (moment == "run"))
             runtime.sender.run(runtime.supervisor.checkpoints.begin)
-            device = now.world.devices[x.device]
+            clock.sleep(0.25)
             if moment == "run":
-                clock.sleep(0.25)
-            else:
-                clock.wait(lambda device=device: device.doing == "snapshot")
-            kill(x.device)
+                kill(x.device)
+            assert clock.wait(lambda device=device: not device.alive, 5)
         x.wait()
         runtime.sender.run(runtime.supervisor.checkpoints.begin)
         assert clock.wait(lambda: runtime.sender.history.checkpoint is not last, 20)

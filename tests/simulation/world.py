@@ -163,7 +163,7 @@ class Network:
     def put(self, data):
         if self._actor.op == SAVING:
             self._actor.doing = "snapshot"
-        self._actor.world.clock.sleep(0.001)
+        self._actor.world.clock.pause()
         return self._actor.world.store(data, self._actor)
 
     def call(self, device, method, *args):
