@@ -151,7 +151,6 @@ class Service:
     def resend(self, client: str, target: str, key: int) -> Messages:
         return self._stream(client).moves.resend(target, key)
 
-    @control
     def kept(self, client: str, keys: Sequence[int]) -> Messages:
         return self._stream(client).moves.kept(keys)
 

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from eagre.actors.signals import SLICE_SECONDS
 from eagre.devices.protocol.answers import unpack
 from eagre.devices.protocol.connections import ANSWER, BATCH, MAX_PAYLOAD_BYTES, Connection, Dialer
-from eagre.devices.server.service import CONTROL_METHODS
 
 if TYPE_CHECKING:
     from eagre.actors.cluster import Cluster, Reply
@@ -81,10 +80,12 @@ class Channel:
     def carrier(self) -> str:
         return "ray" if (connection := self.dialer.connection()) is None else connection.carrier
 
+    def control(self, method: str, *args: Any) -> "Reply":
+        """Calls one of the methods of the device's `Service` that it answers at once."""
+        return self._cluster.call(self.handle, method, *args)
+
     def call(self, method: str, *args: Any) -> "Reply":
-        """Calls a method of the device's `Service` through Ray."""
-        if method in CONTROL_METHODS:
-            return self._cluster.call(self.handle, method, *args)
+        """Calls one of the others, which run in order, through Ray."""
         self._sent += 1
         return self._submit(self._sent, False, method, *args)
 

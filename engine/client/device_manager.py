@@ -85,7 +85,7 @@ class DeviceManager:
             for peer in peers
         )
         if queue.started and news:
-            queue.channel.call("meet", self._sender.client, news)
+            queue.channel.control("meet", self._sender.client, news)
 
     def _device_options(self, device: str, loss: Failure | None) -> DeviceOptions:
         info, options = self._ever_listed[device], self._options

@@ -60,6 +60,6 @@ class SchedulerLink:
         self.restarts += 1
         cluster, deadline = self._sender.cluster, Deadline(_ATTACH_SECONDS)
         scheduler = cluster.start_scheduler(self._copy)
-        for reply in [queue.channel.call("attach", scheduler) for queue in self._sender.queues if queue.started]:
+        for reply in [queue.channel.control("attach", scheduler) for queue in self._sender.queues if queue.started]:
             with suppress(UnavailableError, DeadlineExceededError):  # the device or its replacement reports later
                 wait_for(reply, deadline)

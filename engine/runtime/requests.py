@@ -63,7 +63,7 @@ def control(runtime: Runtime, queue: DeviceQueue, method: str, *args: Any) -> Ca
     def call() -> Call:
         if queue.entries or not queue.started:
             runtime.sender.send(queue)
-        return Call(queue, queue.in_flight, 0, queue.channel.call(method, *args))
+        return Call(queue, queue.in_flight, 0, queue.channel.control(method, *args))
 
     return runtime.sender.run(call)
 

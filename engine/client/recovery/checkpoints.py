@@ -88,14 +88,14 @@ class Checkpoints:
         for queue in senders - self._kept_asked.keys():
             if queue.started:
                 last = queue.in_flight.calls[-1][0].number if queue.in_flight.calls else 0
-                reply = queue.channel.call("kept_bytes", self._sender.client)
+                reply = queue.channel.control("kept_bytes", self._sender.client)
                 self._kept_asked[queue] = Call(queue, queue.in_flight, last, reply)
 
     def _release(self, below: int) -> None:
         """Lets the devices drop what they have sent each other, which no replay will need."""
         for queue in self._sender.queues:
             if queue.peers and queue.started:
-                queue.channel.call("release", self._sender.client, below)
+                queue.channel.control("release", self._sender.client, below)
 
     def _cut(self, segments: int, checkpoint: dict[DeviceQueue, Snapshot]) -> None:
         self._sender.history.cut(segments, checkpoint)

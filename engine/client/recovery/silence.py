@@ -39,7 +39,7 @@ class SilenceWatch:
     def _check(self, queue: DeviceQueue, elapsed: float) -> None:
         ping = self._pings.get(queue)
         if ping is None or ping.call.is_stale or (ping.age > SILENCE_SECONDS / _PINGS and ping.call.reply.done()):
-            reply = queue.channel.call("health")
+            reply = queue.channel.control("health")
             self._pings[queue] = _Ping(Call(queue, queue.in_flight, 0, reply))
             return
         if ping.age > ping.warned_at + SILENCE_SECONDS and queue.sent > ping.warned_of:  # again only for new work

@@ -75,7 +75,7 @@ class Supervisor:
             self._scheduler.rebuild()
         for queue in self._sender.queues:
             if queue.started and cluster.device_is_dead(queue.device):  # a call to it fails with the cause
-                self._check_reply(Call(queue, queue.in_flight, 0, queue.channel.call("health")))
+                self._check_reply(Call(queue, queue.in_flight, 0, queue.channel.control("health")))
         for job in self.periodic_jobs:
             job()
 
@@ -127,7 +127,7 @@ class Supervisor:
         _logger.warning("eagre: %s died, and its tensors are being rebuilt%s (%s)", queue.device, where, cause)
         queue.restart(epoch, moved=moves)
         self._manager.start(queue)
-        self._restart_reports[queue.in_flight] = queue.channel.call("died_during_replay")
+        self._restart_reports[queue.in_flight] = queue.channel.control("died_during_replay")
         replay(self._sender, queue)
 
     def _give_up(self, queue: DeviceQueue, epoch: int, cause: str) -> None:
