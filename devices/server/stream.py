@@ -52,6 +52,7 @@ class Stream:
         self._answered_early: set[int] = set()  # later batches whose requests `answer_early` has answered
         self._reported: tuple[Failure, ...] = ()  # those still unread, kept in case the scheduler dies
         self._unreported: set[int] = set()  # ops that fail only because they must not be replayed
+        self._has_failed = False
         self._cancel_below = 0
         self._cancellable = True
         executor.joint_calls.alert = self._report
@@ -144,6 +145,7 @@ class Stream:
     def _report(self) -> None:
         """Failures that the scheduler does not acknowledge are tried again after the next batch."""
         failures = self.executor.failures
+        self._has_failed |= bool(failures)
         failures[:] = [failure for failure in failures if failure.id not in self._unreported]
         if failures and (unread := self._network.report(failures)) is not None:
             self._reported = tuple(f for f in (*self._reported, *failures) if f.id in unread and not f.stopped)
@@ -193,10 +195,10 @@ class Stream:
     def transfer_totals(self) -> dict[str, dict[str, int]]:
         return self.executor.transfers.totals
 
-    def unreported_failures(self) -> list[Failure]:
-        """Marks the end of the work so far, and hands over what the scheduler could not be told."""
+    def unreported_failures(self) -> list[Failure] | None:
+        """Marks the end of the work so far. Gives what the scheduler was not told; `None` if nothing has failed."""
         self.executor.hardware.synchronize()
-        return list(self.executor.failures)
+        return list(self.executor.failures) if self._has_failed or self.executor.failures else None
 
     def cancelled(self) -> list[int]:
         """The ops that were cancelled since this was last asked."""

@@ -127,7 +127,10 @@ def is_ready(runtime: Runtime, queue: DeviceQueue, id: int) -> bool:
 def wait_for_pending(runtime: Runtime, deadline: Deadline = FOREVER) -> tuple[Failure | None, int]:
     """Waits for all pending ops. Returns the earliest unread failure, and how many there are."""
     queues = runtime.sender.run(lambda: [queue for queue in runtime.sender.queues if queue.active])
-    for unreported in request_all(runtime, [(queue, Request("unreported_failures")) for queue in queues], deadline):
+    answers = request_all(runtime, [(queue, Request("unreported_failures")) for queue in queues], deadline)
+    if all(answer is None for answer in answers) and not any(queue.epoch for queue in runtime.sender.queues):
+        return None, 0  # no op has failed and no device has died, so the scheduler has nothing to tell
+    for unreported in answers:
         if type(unreported) is list and unreported:
             runtime.ask(events.OpsFailed(tuple(unreported)))
     return unread(runtime)
