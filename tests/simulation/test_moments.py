@@ -149,8 +149,9 @@ def test_values_are_given_up_only_if_saving_them_kills_their_device_again_and_ag
         now.world.clock.pause()
 
     def work():
-        x, runtime, clock = eg.ones(100).wait(), eg.context()._runtime, now.world.clock
-        last = runtime.sender.history.checkpoint
+        runtime, clock = eg.context()._runtime, now.world.clock
+        runtime.sender.history.budget = 10**9  # or the variants that other tests register could cause a checkpoint
+        x, last = eg.ones(100).wait(), runtime.sender.history.checkpoint
         if moment == "snapshot":
             monkeypatch.setattr(Network, "put", fatal)
         for _ in range(8):
