@@ -164,7 +164,8 @@ def under_fire(program: Callable[[], list[Any]], kills: int) -> None:
 def uploads() -> None:
     runtime, data, most = eg.context()._runtime, np.ones(25_000_000, np.float32), 0
     total = eg.zeros(())
-    for _ in range(200):
+    for number in range(200):
+        data[1] = number  # or the first uploads would serve for all
         total += eg.asarray(data)[0]
         most = max(most, runtime.sender.history.pinned)
     budget = runtime.supervisor.checkpoints.pinned_budget
