@@ -1,4 +1,4 @@
-"""Draws the table of docs/performance.md as docs/performance.svg. Usage: python benchmarks/chart.py"""
+"""Draws the tables of docs/performance.md as docs/performance.svg. Usage: python benchmarks/chart.py"""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ def rows() -> list[tuple[str, float, float]]:
         cells = [cell.strip().replace("`", "") for cell in line.strip("|").split("|")]
         if len(cells) == 6:
             work = cells[0] or work
-            if cells[5][:1].isdigit():
+            if cells[4].replace(".", "").isdigit() and cells[5][:1].isdigit():
                 found.append((f"{work}, against {cells[2]}", float(cells[4]), float(cells[5].split(",")[0])))
     return found
 
