@@ -23,6 +23,12 @@ from eagre.errors import FailedPreconditionError, ResourceExhaustedError
 pytestmark = pytest.mark.usefixtures("ctx")
 
 
+@pytest.fixture(params=["auto", "ray"])
+def either_transport(request, ctx, eagre_context_factory):
+    with eagre_context_factory(cpu_devices=2, gpus=0, transport=request.param).as_default() as context:
+        yield context
+
+
 def interrupt_repeatedly(step, times, kind=KeyboardInterrupt):
     """Calls `step` in a loop that a signal breaks at a random moment, this many times over."""
     delays, raised, caught = random.Random(0), [], 0
@@ -53,7 +59,8 @@ def interrupt_repeatedly(step, times, kind=KeyboardInterrupt):
 
 @pytest.mark.timeout(method="thread")  # the test needs the alarm signal itself
 @pytest.mark.parametrize("also", ["nothing", "reads", "moves"])
-def test_ctrl_c_at_any_moment_loses_and_doubles_no_op(ctx, also):
+def test_ctrl_c_at_any_moment_loses_and_doubles_no_op(either_transport, also):
+    ctx = either_transport
     meters = [memory_meter(ctx, device) for device in ("CPU:0", "CPU:1")]
     state, connection = [(eg.asarray(0, device="CPU:0"), 0)], ctx._queue("CPU:0").channel._connection
 
@@ -102,7 +109,7 @@ def test_ctrl_c_leaves_each_assignment_whole_or_undone():
 
 
 @pytest.mark.timeout(method="thread")
-def test_ctrl_c_abandons_a_wait_and_cancels_nothing():
+def test_ctrl_c_abandons_a_wait_and_cancels_nothing(either_transport):
     with Gate([1, 2]) as gate:
         result = gate.tensor() + 1
         interrupt_repeatedly(result.numpy, 5)
@@ -167,7 +174,7 @@ def test_an_op_is_sent_and_a_value_freed_without_a_read(ctx):
         assert eventually(lambda: device_health(ctx)["current"] == before)
 
 
-def test_a_caller_waits_while_too_much_is_in_flight_and_then_goes_on():
+def test_a_caller_waits_while_too_much_is_in_flight_and_then_goes_on(either_transport):
     total, issued = 2 * queues.MAX_ENTRIES, [0]
 
     def issue(x):
