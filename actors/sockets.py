@@ -20,6 +20,7 @@ PORTS = range(20_000, 21_000)  # above the ports of Ray's workers, and below tho
 HANDSHAKE_SECONDS = 5
 MAX_HANDSHAKES = 128  # under way at once; the oldest makes way for a new one
 
+_SEND_BUFFER_BYTES = 1 << 20
 _CHALLENGE_BYTES = _PROOF_BYTES = 32
 _CLIENT_BYTES = 32  # a client's name, padded
 _GREETING_BYTES = _CHALLENGE_BYTES + _CLIENT_BYTES + _PROOF_BYTES
@@ -42,7 +43,9 @@ def _family(place: str | tuple[str, int]) -> int:
 
 def _connection(connected: socket.socket) -> Connection:
     connected.setblocking(True)
-    if connected.family != socket.AF_UNIX:
+    if connected.family == socket.AF_UNIX:  # a frame that does not fit takes a thread; TCP's buffer grows by itself
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+    else:
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return Connection(connected)
 

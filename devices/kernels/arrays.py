@@ -126,7 +126,7 @@ _is_in_kernel = ContextVar("eagre_in_kernel", default=False)
 _FILTER = ("ignore", None, _KernelWarning, None, 0)
 
 
-def _silently(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+def silently(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The caller has had the warnings. `catch_warnings` is slow, and changes the filters of all threads."""
     filters: Any = warnings.filters
     if not filters or filters[0] is not _FILTER:  # an import or a custom op may put others first
@@ -153,7 +153,7 @@ def _outputs(xp: Module, operands: Any, call: Call, out: Array) -> list[Array]:
     if (result := call.result) is not None:
         if call.errors:
             function = np.errstate(**call.errors)(function)
-        new = _new_arrays(xp, result, result.tree, _silently(function, args, kwargs))
+        new = _new_arrays(xp, result, result.tree, silently(function, args, kwargs))
     else:
         report, new = _reported(xp, partial(function, *args, **kwargs), arrays, call.errors or {})
     if written and nodes[0][0] == "generator":

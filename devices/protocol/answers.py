@@ -8,6 +8,7 @@ import numpy as np
 
 from eagre.devices.protocol.failures import Site
 from eagre.devices.protocol.instructions import INLINE_BYTES, Request
+from eagre.devices.protocol.specs import Spec
 
 _SMALL_BYTES = 1024  # an array this small is quicker to copy than for Ray to share
 
@@ -36,6 +37,8 @@ def pack(answer: Any, request: Request | None) -> Any:
         return answer
     if request.method == "export":
         return _in_parts([answer]) if _is_plain(answer) and answer.nbytes < INLINE_BYTES else answer
+    if request.method == "describe":
+        return _in_parts(answer)
     if request.method != "fetch":
         return pickle.dumps((answer, False), 5)
     nbytes = answer[0].nbytes if len(answer) == 1 else sum([value.nbytes for value in answer])
@@ -45,15 +48,27 @@ def pack(answer: Any, request: Request | None) -> Any:
 
 
 def _in_parts(answer: list[Any]) -> bytes:
-    """Pickling an array takes ten times as long as pickling its parts."""
-    return pickle.dumps(([(a.shape, a.dtype.str, a.tobytes()) if _is_plain(a) else a for a in answer], True), 5)
+    return pickle.dumps((list(map(_parts, answer)), True), 5)
+
+
+def _parts(item: Any) -> Any:
+    """Pickling an array or a spec takes ten times as long as pickling its parts."""
+    if _is_plain(item):
+        return item.shape, item.dtype.str, item.tobytes()
+    return (item.shape, item.dtype.str) if type(item) is Spec and item.dtype.kind in "biufc" else item
+
+
+def _whole(item: Any) -> Any:
+    if type(item) is not tuple:
+        return item
+    return np.ndarray(*item) if len(item) == 3 else Spec(np.dtype(item[1]), item[0])
 
 
 def unpack(packed: Any) -> Any:
     if type(packed) is not bytes:
         return packed._replace(answer=unpack(packed.answer)) if type(packed) is Warned else packed
     answer, has_parts = pickle.loads(packed)
-    return [np.ndarray(*item) if type(item) is tuple else item for item in answer] if has_parts else answer
+    return list(map(_whole, answer)) if has_parts else answer
 
 
 def pack_message(data: Any) -> bytes:

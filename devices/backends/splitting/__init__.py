@@ -5,7 +5,6 @@ memory order, or `None`. If it returns `None` or raises, the op runs whole, and 
 """
 
 import logging
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +23,8 @@ Rule = Callable[..., Any]
 
 MEGABYTE = 1 << 20
 _MASK = "getitem.mask"  # the name here of a `getitem` whose only index is boolean
+_TRUTHS = "sum.mask"  # and of the sum or mean of a whole boolean array
+_TOTALS = frozenset(PREFIX + owner + name for name in ("sum", "mean") for owner in ("", "ndarray."))
 _logger = logging.getLogger("eagre")
 
 # A rule; the megabytes of an argument or result from which it gains, which is about a millisecond of work; and the
@@ -43,6 +44,7 @@ _TABLE: list[tuple[Rule, float, str, str]] = [
     *[(partial(axes.transform, name), 2, "", f"fft.{name}2 fft.{name}n") for name in axes.TRANSFORMS],
     *[(partial(axes.tensor_transform, name), 2, f"{name}n", "") for name in axes.TRANSFORMS],
     (selection.masked, 0.25, _MASK, ""),
+    (selection.truths, 1 / 64, _TRUTHS, ""),
     (selection.gather, 4, "getitem", "getitem"),
     (selection.take, 4, "take", "take"),
     (selection.nonzero, 0.25, "nonzero", ""),
@@ -69,7 +71,8 @@ def shared(step: Step, call: Callable[..., Any], workers: Workers) -> Callable[.
     if step.late or (generic and (generic.result is None or generic.written)):
         return call
     is_mask = step.op == "getitem" and len(specs) == 2 and specs[1].dtype == np.bool_
-    rule, megabytes = _RULES[_MASK if is_mask else step.op]
+    is_count = step.op in _TOTALS and generic and [node[:2] for node in generic.template.nodes] == [("array", bool)]
+    rule, megabytes = _RULES[_MASK if is_mask else _TRUTHS if is_count else step.op]
     first = int(rule in (selection.masked, selection.gather, selection.take))  # the array picked from is no work
     unknown = [at for at in range(first, len(specs)) if not specs[at].complete]
     if generic:  # a view may be far smaller than its value
@@ -95,8 +98,7 @@ def _attempted(attempt: Rule, operands: Sequence[Any], out: dict[str, Any]) -> A
     if any(x.dtype.kind not in "biufc" for x in operands if hasattr(x, "dtype")):
         return None
     try:
-        with warnings.catch_warnings(action="ignore"):  # once, around all threads, as it is not thread-safe
-            return attempt(*operands, **out)
+        return arrays.silently(attempt, operands, out)
     except Exception:
         _logger.debug("eagre: an op could not be split, so it runs whole", exc_info=True)
         return None

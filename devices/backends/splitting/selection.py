@@ -55,6 +55,12 @@ def masked(split: Split, x: Array, mask: Array, *, pattern: tuple[Any, ...]) -> 
     return out
 
 
+def truths(split: Split, mask: Array) -> Any:
+    """Its sum or its mean, for which NumPy converts each item, and so takes ten times as long as for a count."""
+    count = np.int64(np.count_nonzero(mask))
+    return count if split.function.__name__ == "sum" else count / mask.size
+
+
 def nonzero(split: Split, x: Array, *, count: int) -> list[Array] | None:
     """NumPy is quick only for a flat mask, so the indices come from flat ones by division."""
     if not x.flags.c_contiguous or (x.ndim == 1 and x.dtype == bool):

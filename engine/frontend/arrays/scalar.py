@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from eagre.engine.base.sites import is_users
-from eagre.engine.core import pitfalls
+from eagre.engine.core import pitfalls, reading
 from eagre.engine.frontend.arrays import calls, handles, mirrors, ufuncs
 from eagre.engine.frontend.arrays.members import Members
 
@@ -32,7 +32,7 @@ class scalar(Members):
     def _fetched(self) -> Any:
         if self._item is None:
             mirrored = self._origin and mirrors.look_up(*self._origin)
-            self._item = handles.read_all([self])[0][()] if mirrored is None else mirrored
+            self._item = reading.fetch([handles.current(self)._value])[0][()] if mirrored is None else mirrored
         return self._item
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -45,6 +45,9 @@ class scalar(Members):
 
     def item(self, *args: Any) -> Any:
         return self._fetched().item(*args)
+
+    def __bool__(self) -> bool:
+        return bool(self._fetched())
 
     def __int__(self) -> int:
         return int(self._fetched())

@@ -250,6 +250,15 @@ def test_masks(small, share):
         check(*tensor("nonzero", sample(rng, shape), count=x.ndim))
 
 
+@pytest.mark.parametrize("name", ["sum", "mean", "ndarray.sum", "ndarray.mean"])
+def test_the_total_of_a_mask_is_a_count(small, name):
+    for _, mask, axis in samples(name, ["?"]):
+        assert check(*generic(name, mask), on_threads=False)
+        check(*generic(name, mask, axis=axis))
+        check(*generic(name, mask, dtype=np.dtype("i1")))
+    assert check(*generic(name, np.arange(200, dtype="u1").view(bool)), on_threads=False)  # any byte but 0 is true
+
+
 def test_gathers(small):
     for rng, x, axis in samples("gathers"):
         rows, columns = (rng.integers(-n, n, (60, 4)) for n in x.shape[:2])
