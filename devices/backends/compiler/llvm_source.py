@@ -25,6 +25,8 @@ NAME = "loop"
 TILE_BYTES = 4096  # of a temporary; a few of them stay in the first level of cache
 _PADDING = 320  # between temporaries, which NumPy's loops must not take to overlap
 _UNROLL = 2  # vectors at a time, so that the processor need not wait on each link of a long chain
+# The processor's own prefetching stops at each page, and while a stage works on temporaries.
+_AHEAD_BYTES, _LINE_BYTES = 2048, 64
 
 _FLOAT = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "negative": "fneg"}
 _FLOAT |= {name: f"fcmp {test}" for name, test in zip(COMPARISONS, "oeq une olt ole ogt oge".split(), strict=True)}  # noqa: SIM905
@@ -75,6 +77,12 @@ class _Function:
             return self.value(call)
         self.lines.append(call)
         return ""
+
+    def prefetch(self, pointer: str, nbytes: int) -> None:
+        """Asks for the bytes that come `_AHEAD_BYTES` after these. It cannot fault, even past an array's end."""
+        for line in range(_AHEAD_BYTES, _AHEAD_BYTES + nbytes, _LINE_BYTES):
+            hints = ("i32", "0"), ("i32", "3"), ("i32", "1")  # to be read, into the nearest cache, as data
+            self.intrinsic("prefetch.p0", "void", ("ptr", self.moved(pointer, line)), *hints)
 
     @contextmanager
     def repeated(self, start: str, stop: str, step: str | int) -> Iterator[str]:
@@ -303,6 +311,9 @@ class _Loop:
                 )
                 if result in self._pointers:
                     writer.store(*place(result), items[result])
+            for slot in () if masked else items:
+                if slots[slot].kind == ARRAY and slots[slot].step == 1:
+                    f.prefetch(place(slot)[0], lanes * slots[slot].dtype.itemsize)
 
 
 def tile_width(structure: Structure) -> int | None:
