@@ -49,13 +49,13 @@ class PinnedMemory:
     """The host memory in which CuPy stages copies. Its pool never shrinks, so this one stops growing at a limit."""
 
     def __init__(self) -> None:
-        self._bytes = 0
+        self.nbytes = 0
         self._pool = cupy.cuda.PinnedMemoryPool(self._pin)
 
     def _pin(self, size: int) -> Any:
-        if self._bytes + size > PINNED_BYTES:
+        if self.nbytes + size > PINNED_BYTES:
             raise MemoryError
-        self._bytes += size
+        self.nbytes += size
         return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
 
     def allocate(self, size: int) -> Any:
@@ -74,6 +74,8 @@ class CudaMemory(Memory):
         self._cupy_pool = cupy.get_default_memory_pool()
         self._cupy_pool.set_limit(size=self.limit)
         cupy.cuda.set_allocator(self._malloc)
+        self._pinned = PinnedMemory()
+        cupy.cuda.set_pinned_memory_allocator(self._pinned.allocate)
 
     def _malloc(self, size: int) -> Any:
         pointer = self._cupy_pool.malloc(size)
@@ -87,7 +89,7 @@ class CudaMemory(Memory):
         """Dropping an array returns its buffer to CuPy's pool."""
 
     def stats(self) -> dict[str, int]:
-        return super().stats() | {"cached": self._cupy_pool.free_bytes()}
+        return super().stats() | {"cached": self._cupy_pool.free_bytes(), "pinned": self._pinned.nbytes}
 
 
 class CudaGpu(Hardware):
@@ -97,7 +99,6 @@ class CudaGpu(Hardware):
         super().__init__(memory_limit, *options)
         self.kernels = KernelSet(cupy, gpu.kernels())
         self.memory = CudaMemory(memory_limit)
-        cupy.cuda.set_pinned_memory_allocator(PinnedMemory().allocate)
 
     def prepare_thread(self) -> None:
         cupyx.seterr(linalg="raise")  # or a singular matrix gives NaN in silence; only linear algebra waits for it

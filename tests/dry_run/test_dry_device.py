@@ -131,7 +131,8 @@ def test_pinned_memory_stops_growing(monkeypatch):
     gpu, arrays = cuda.CudaGpu(None), [np.arange(float(size)) for size in (1, 1000, 30_000, 200_000) * 8]
     before = set(dry_cuda.pinned)
     copies = [gpu.to_host(gpu.to_device(array)) for array in arrays]
-    assert 1 << 19 < sum(size for at, size in dry_cuda.pinned.items() if at not in before) <= 1 << 20
+    pinned = sum(size for at, size in dry_cuda.pinned.items() if at not in before)
+    assert 1 << 19 < gpu.memory.stats()["pinned"] == pinned <= 1 << 20
     assert all(map(np.array_equal, copies, arrays))
 
 

@@ -89,7 +89,7 @@ class ndarray(Members, metaclass=_AlsoNumPys):
         return ufuncs.call_operator(np.matmul, other, self)
 
     def __imatmul__(self, other: Any, /) -> Self:
-        if np.ndim(other) < 2:
+        if np.ndim(other) == 1:
             raise ValueError(
                 "inplace matrix multiplication requires the first operand to have at least one and the second at "
                 "least two dimensions."
