@@ -23,6 +23,19 @@ class Question(NamedTuple):
     results: frozenset[str] = frozenset()  # the outputs' dtypes
     custom: frozenset[str] | None = None  # for a custom op, the types of device on which it has a kernel
 
+    def has_kernel(self, device_type: str) -> bool:
+        if self.custom is not None:
+            return device_type in self.custom
+        storable = device_type != "GPU" or self.op in gpu.MOVERS or self.results <= gpu.DTYPES
+        accepted = kernel_table(device_type).get(self.op)
+        return accepted is not None and self.dtypes <= accepted and storable
+
+    def generalized(self) -> "Question":
+        """One question for all ops that can run anywhere, as each that is put to the scheduler takes a Ray call."""
+        if not all(map(self.has_kernel, DEVICE_TYPES)):
+            return self
+        return self._replace(op="", dtypes=frozenset(), results=frozenset(), custom=frozenset(DEVICE_TYPES))
+
 
 class Placement(NamedTuple):
     device: DeviceName | None  # None if the op cannot be placed
@@ -40,7 +53,6 @@ class Registry:
             self._jobs.setdefault(device.job, {}).setdefault(device.task, []).append(device)
             for wanted in itertools.product([device.job], (device.type, None), (device.number, None)):
                 self._lowest_task.setdefault(wanted, device.task)
-        self._kernels = {device_type: kernel_table(device_type) for device_type in DEVICE_TYPES}
 
     def place(self, question: Question) -> Placement:
         if question.pinned is not None:
@@ -56,14 +68,14 @@ class Registry:
     def _place_named(self, question: Question, name: DeviceName, reason: str, soft: bool) -> Placement:
         matches = self._matches(name)
         for device in matches:
-            if self._has_kernel(device, question):
+            if question.has_kernel(str(device.type)):
                 return Placement(device, reason)
         local = name.job in (None, LOCAL_JOB)
         problem = self._no_kernel(question, matches) if matches else f"unknown device {name}"
         if soft and (matches or (local and not name.task and not name.replica)):
             task = (matches[0] if matches else LOCAL_CPU)._replace(number=None)
             for device in self._fallbacks(task, name.type):
-                if self._has_kernel(device, question):
+                if question.has_kernel(str(device.type)):
                     why = f"{reason}, by soft placement: {problem.partition(';')[0]}"  # without the list of kernels
                     return Placement(device, why, self._unused(name, matches, device))
         if not matches:
@@ -89,18 +101,12 @@ class Registry:
         for fallback_type in (device_type, "CPU"):
             yield from self._matches(task._replace(type=fallback_type))[:1]
 
-    def _has_kernel(self, device: DeviceName, question: Question) -> bool:
-        if question.custom is not None:
-            return device.type in question.custom
-        storable = device.type != "GPU" or question.op in gpu.MOVERS or question.results <= gpu.DTYPES
-        accepted = self._kernels[str(device.type)].get(question.op)
-        return accepted is not None and question.dtypes <= accepted and storable
-
     def _no_kernel(self, question: Question, devices: list[DeviceName]) -> str:
         kernels = "; ".join(
-            f"{device_type} for {', '.join(sorted(table[question.op]))}"
-            for device_type, table in self._kernels.items()
-            if question.op in table and any((job, device_type, None) in self._lowest_task for job in self._jobs)
+            f"{device_type} for {', '.join(sorted(accepted))}"
+            for device_type in DEVICE_TYPES
+            if (accepted := kernel_table(device_type).get(question.op))
+            and any((job, device_type, None) in self._lowest_task for job in self._jobs)
         )
         if question.custom is not None:
             kernels = f"{', '.join(sorted(question.custom))}; add one with register_kernel"

@@ -19,7 +19,7 @@ def cut(x, rng):
     """Over one to four devices in any order, along any axis, and with uneven or empty pieces."""
     if not x.ndim or not x.size or x.dtype.hasobject:
         return x
-    names = [device.name for device in eg.context().list_logical_devices()]
+    names = list(eg.context()._runtime.devices)  # the public list asks Ray each time
     devices, axis = rng.sample(names, rng.choice([1, 2, 2, 3, 3, 4])), rng.randrange(x.ndim)
     if rng.random() < 0.5:
         return eg.shard(x, devices, axis)

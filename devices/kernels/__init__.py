@@ -1,6 +1,7 @@
 """Kernel sets: the ops that a type of device can run, and the array module that runs them."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -34,6 +35,7 @@ def numpy_kernels() -> KernelSet:
     return KernelSet(np, KERNELS)
 
 
+@cache
 def kernel_table(device_type: str) -> dict[str, frozenset[str]]:
     """The ops of a type of device, each with its dtypes."""
     kernels = gpu.kernels() if device_type == "GPU" else KERNELS

@@ -133,7 +133,7 @@ class Runtime:
         return self._queues[name]
 
     def place(self, question: Question) -> Placement:
-        placements = self._placements
+        placements, question = self._placements, question.generalized()
         if question not in placements:
             placement = self.scheduler.place(question)
             if placement.device is None:  # not remembered: a node that joins later may change it

@@ -35,6 +35,21 @@ def place(state, op="add", dtype="float32", soft=True, host_data=False, **names)
     return answer(state, events.PlacementAsked(question))
 
 
+def test_ops_that_run_anywhere_share_a_question_and_get_their_own_answers(state):
+    gpu = LOCAL[0].replace("CPU", "GPU")
+    state.handle(events.DevicesListed(tuple(map(parse_name, [*LOCAL, *WORKERS, gpu]))))
+    scopes = [None, *map(parse_name, ["CPU:1", "GPU:0", "GPU:7", "/job:worker", "/job:worker/task:0/device:GPU:0"])]
+    for scope, soft in itertools.product(scopes, (True, False)):
+        questions = [
+            Question(op, frozenset({dtype}), soft, scope=scope, results=frozenset({dtype}))
+            for op, dtype in itertools.product(["add", "matmul", "sum", "identity"], ["float32", "int64", "string"])
+        ]
+        assert len({each.generalized() for each in questions if "string" not in each.dtypes}) == 1
+        for each in questions:
+            general, own = (answer(state, events.PlacementAsked(x)) for x in (each.generalized(), each))
+            assert general == own
+
+
 def failure(id, client="a"):
     return Failure(client, id, InvalidArgumentError, f"op {id} failed")
 
