@@ -177,9 +177,9 @@ def _grid(operation: Operation, key: Any, /) -> Any:
 @rule(numpy=" ".join(f"random.{kind}.{name}" for kind in ("Generator", "RandomState") for name in _STREAMED.split()))
 def _drawn(operation: Operation, state: GeneratorState, /, *args: Any, **kwargs: Any) -> Any:
     """The generator's state passes from piece to piece, so the numbers are NumPy's."""
-    function = calls.function_of(operation.attrs["call"])
     if not operation.outputs or operation.arrays or operation.attrs["call"].written > 1:
         return NotImplemented
+    function = calls.function_of(operation.attrs["call"])
     named = {} if "args" in function.parameters else dict(zip(function.parameters[1:], args, strict=False)) | kwargs
     named.pop("size", None)
     spec = operation.spec

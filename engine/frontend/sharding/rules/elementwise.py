@@ -29,6 +29,8 @@ def rules_of(operation: Operation) -> list[Rule]:
     nan_to_num round sinc where""",
 )
 def _each_item(operation: Operation, /, *args: Any, **kwargs: Any) -> Any:
+    if not operation.outputs:
+        return NotImplemented
     if operation.is_numpy and any(type(x) in (list, tuple) for x in (*args, *kwargs.values())):
         args, kwargs = tuple(map(_listless, args)), {name: _listless(x) for name, x in kwargs.items()}
         return calls.on_device(calls.function_of(operation.attrs["call"]), args, kwargs, [])

@@ -82,3 +82,17 @@ def test_a_view_issues_no_op(ctx):
         np.negative(a)
     assert [row.name for row in profile.summary().ops] == ["negative"]
     assert all(np.shares_memory(view, a) for view in views)
+
+
+@pytest.mark.parametrize(("other", "message"), [(2, "enough dimensions"), ([1, 2], "at least two dimensions")])
+def test_a_product_in_place_needs_a_matrix(ctx, other, message):
+    a = np.ones((2, 2))
+    with pytest.raises(ValueError, match=message):
+        a @= other
+    assert a.tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.filterwarnings("ignore:.*gather")
+def test_a_list_that_does_not_fit_a_sharded_array_gives_numpys_error(sharded):
+    with pytest.raises(ValueError, match="broadcast"):
+        np.clip(np.ones((100, 4)), [0, 0, 0], 1).numpy()

@@ -80,3 +80,15 @@ def test_a_refused_draw_from_a_shared_stream_raises_at_once_and_leaves_the_strea
 
 def test_large_draws_are_made_on_the_device(ctx):
     assert np.random.default_rng(0).normal(size=2000).provenance.op == "numpy.random.Generator.normal"
+
+
+@pytest.mark.filterwarnings("ignore:.*gather")
+@pytest.mark.parametrize("make", ["RandomState", "default_rng"])
+def test_a_draw_takes_sharded_parameters(sharded, make):
+    chances = numpy.linspace(0, 1, 2400).reshape(6, 400)
+    on_devices = np.array(chances)
+    assert on_devices.sharding is not None
+    ours, theirs = (getattr(library.random, make)(7) for library in (np, numpy))
+    assert ours.binomial(np.full((6, 1), 50), on_devices).tolist() == theirs.binomial([[50]] * 6, chances).tolist()
+    assert ours.normal(on_devices).tolist() == theirs.normal(chances).tolist()
+    assert ours.random() == theirs.random()
